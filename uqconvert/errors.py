@@ -1,0 +1,20 @@
+"""The errors and warnings that a user can cause."""
+
+
+class UQError(Exception):
+    """The user's input is at fault. The message gives the cause, then the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause = cause
+        self.remedy = remedy
+
+
+class UQWarning(UserWarning):
+    """The work went on, but the result may not be what the user wants."""
+
+
+def brief(error: BaseException, limit: int = 200) -> str:
+    """Another library's error as one short line, to quote inside ours."""
+    lines = str(error).strip().splitlines()
+    return (lines[0][:limit] if lines else type(error).__name__).rstrip(".")

@@ -1,0 +1,1 @@
+"""The fx engine: tracing, sites, plans and rewriting. It knows no method."""

@@ -1,0 +1,1 @@
+"""The converted model, and the passes that make sampling fast."""

@@ -1,0 +1,1 @@
+"""The one fine-tune loop and its inputs."""
