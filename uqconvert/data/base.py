@@ -1,0 +1,157 @@
+"""What every source of data offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.preprocessing import Preprocessing
+from uqconvert.errors import UQError
+
+Batch = tuple[Any, Tensor | None]
+MEMORY_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What the model expects. `outputs` is the size of its class or target axis."""
+
+    task: str
+    outputs: int
+    preprocessing: Preprocessing | None
+    class_names: tuple[str, ...] | None
+    target: tuple[str, ...] = ()
+    ignore_index: int = 255
+
+    @property
+    def classes(self) -> int:
+        """One logit tells two classes apart."""
+        return 2 if self.task == "binary" else self.outputs
+
+
+@dataclass(frozen=True)
+class Pass:
+    """How to go through the data once."""
+
+    batch_size: int
+    shuffle: bool = False
+    augment: bool = False
+    seed: int = 0
+    workers: int = 0
+
+
+class Data(ABC):
+    """Examples, with or without targets, to be read in batches any number of times."""
+
+    def __init__(self, spec: DataSpec, labelled: bool) -> None:
+        self.labelled = labelled
+        self.class_names = spec.class_names
+        self.preprocessing = spec.preprocessing
+
+    @property
+    @abstractmethod
+    def size(self) -> int | None:
+        """The number of examples, if it is known."""
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        augment: bool = False,
+        seed: int = 0,
+        workers: int = 0,
+    ) -> Iterable[Batch]:
+        """One pass. Its order and augmentation depend on `seed` alone."""
+        if batch_size < 1 or workers < 0:
+            raise UQError(
+                f"Cannot read batches of {batch_size} with {workers} workers.",
+                "Give a batch size of at least 1, and 0 or more workers.",
+            )
+        return _Repeatable(lambda: self._read(Pass(batch_size, shuffle, augment, seed, workers)))
+
+    @abstractmethod
+    def batch_count(self, batch_size: int) -> int | None:
+        """The number of batches in one pass, if it is known."""
+
+    @abstractmethod
+    def hold_out(self, fraction: float, seed: int) -> tuple["Data", "Data"]:
+        """The rest, and the part held out. Each has at least one example."""
+
+    @abstractmethod
+    def take(self, indices: Sequence[int] | Tensor) -> "Data":
+        """The examples at these positions, which may repeat."""
+
+    @abstractmethod
+    def _read(self, how: Pass) -> Iterator[Batch]: ...
+
+
+class IndexedData(Data):
+    """Data with random access. A subset is a view that shares the storage."""
+
+    def __init__(self, spec: DataSpec, labelled: bool, count: int, targets: Tensor | None = None) -> None:
+        super().__init__(spec, labelled)
+        if count == 0:
+            raise no_examples()
+        self._rows = torch.arange(count)
+        one_class_each = targets is not None and spec.task != "regression" and targets.numel() == count
+        self._strata = targets.flatten().cpu() if targets is not None and one_class_each else None
+
+    @property
+    def size(self) -> int:
+        return len(self._rows)
+
+    def batch_count(self, batch_size: int) -> int:
+        return count_batches(self.size, batch_size)
+
+    def take(self, indices: Sequence[int] | Tensor) -> Self:
+        positions = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
+        if len(positions) == 0:
+            raise no_examples()
+        subset = copy(self)
+        subset._rows = self._rows[positions]
+        return subset
+
+    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
+        if not 0 < fraction < 1 or self.size < 2:
+            raise UQError(
+                f"Cannot hold out {fraction:g} of {self.size} examples.",
+                "Give at least 2 examples and a fraction between 0 and 1, or separate data with --val.",
+            )
+        generator = torch.Generator().manual_seed(seed)
+        order = torch.randperm(self.size, generator=generator)
+        if self._strata is not None:
+            order = order[self._strata[self._rows[order]].argsort(stable=True)]
+        # Even steps through examples grouped by class give every class its share.
+        count = min(max(round(fraction * self.size), 1), self.size - 1)
+        offset = torch.randint(self.size, (), generator=generator)
+        held = torch.zeros(self.size, dtype=torch.bool)
+        held[order[(torch.arange(count) * self.size + offset) // count]] = True
+        return self.take((~held).nonzero()[:, 0]), self.take(held.nonzero()[:, 0])
+
+    def _batch_rows(self, how: Pass, generator: torch.Generator) -> Sequence[Tensor]:
+        rows = self._rows[torch.randperm(self.size, generator=generator)] if how.shuffle else self._rows
+        full = count_batches(self.size, how.batch_size) - 1
+        return rows.split([how.batch_size] * full + [self.size - full * how.batch_size])
+
+
+def count_batches(size: int, batch_size: int) -> int:
+    """A last example on its own joins the batch before it, since BatchNorm cannot train on one."""
+    full, left = divmod(size, batch_size)
+    return max(full + (left > 1), 1)
+
+
+def no_examples() -> UQError:
+    return UQError("The data has no examples.", "Give at least one.")
+
+
+@dataclass(frozen=True)
+class _Repeatable:
+    start: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.start()

@@ -1,0 +1,289 @@
+"""A user's own Dataset, DataLoader or list of batches."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
+
+from uqconvert.data.base import (
+    MEMORY_BYTES,
+    Batch,
+    Data,
+    DataSpec,
+    IndexedData,
+    Pass,
+    count_batches,
+    no_examples,
+)
+from uqconvert.data.image_data import image_preprocessing, resize_mask
+from uqconvert.data.tensors import map_tensors, tensors_in, to_tensors
+from uqconvert.errors import UQError, brief
+from uqconvert.messages import warn
+
+Collate = Callable[[list[Any]], Batch]
+_LABEL_KEYS = ("labels", "label")
+
+
+class DatasetData(IndexedData):
+    """A map-style Dataset. `loader` is the DataLoader that it came from, whose batching it keeps."""
+
+    def __init__(self, dataset: Any, spec: DataSpec, loader: DataLoader | None = None) -> None:
+        if len(dataset) == 0:
+            raise no_examples()
+        self._dataset, self._loader = dataset, loader
+        self._collate: Collate = (
+            partial(_collate, spec) if loader is None else partial(_via, loader.collate_fn)
+        )
+        with _seeded(0):
+            labelled = self._collate([dataset[0]])[1] is not None
+        super().__init__(spec, labelled, len(dataset), _listed_classes(dataset))
+
+    def batch_count(self, batch_size: int) -> int:
+        return super().batch_count(getattr(self._loader, "batch_size", None) or batch_size)
+
+    def _read(self, how: Pass) -> Iterator[Batch]:
+        if self._loader is not None:
+            how = replace(
+                how,
+                batch_size=self._loader.batch_size or how.batch_size,
+                shuffle=not isinstance(self._loader.sampler, SequentialSampler),
+                workers=self._loader.num_workers,
+            )
+        generator = torch.Generator().manual_seed(how.seed)
+        batches: Any = _SeededBatches(
+            self._dataset, self._collate, self._batch_rows(how, generator), how.seed
+        )
+        if not how.workers:
+            return (batches[number] for number in range(len(batches)))
+        return iter(DataLoader(batches, None, num_workers=how.workers, collate_fn=tuple, generator=generator))
+
+
+@dataclass(frozen=True)
+class _SeededBatches:
+    """Each batch seeds the dataset's random transforms itself, so it is the same in any worker."""
+
+    dataset: Any
+    collate: Collate
+    rows: Sequence[Tensor]
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, number: int) -> Batch:
+        with _seeded(self.seed, number):
+            return self.collate([self.dataset[row] for row in self.rows[number].tolist()])
+
+
+class _StreamedData(Data):
+    """Data that comes in its own order. Only `take` and `hold_out` need random access."""
+
+    def __init__(self, source: Iterable[Any], spec: DataSpec) -> None:
+        self._source, self._spec = source, spec
+        first = next(self._read(Pass(batch_size=1)), None)
+        if first is None:
+            raise no_examples()
+        super().__init__(spec, labelled=first[1] is not None)
+
+    def take(self, indices: Sequence[int] | Tensor) -> Data:
+        return self._indexed.take(indices)
+
+    def hold_out(self, fraction: float, seed: int) -> tuple[Data, Data]:
+        return self._indexed.hold_out(fraction, seed)
+
+    @cached_property
+    def _indexed(self) -> IndexedData:
+        examples: list[Batch] = []
+        used = 0
+        for batch in self._read(Pass(batch_size=64)):
+            tensors = tensors_in(batch)
+            used += sum(tensor.nbytes for tensor in tensors)
+            if used > MEMORY_BYTES and not isinstance(self._source, list | tuple):
+                raise UQError(
+                    f"A stream of over {MEMORY_BYTES / 2**30:g} GB cannot be split or resampled.",
+                    "Give separate validation data, or a Dataset that can be indexed.",
+                )
+            examples += [_example(batch, row) for row in range(len(tensors[0]))]
+        return DatasetData(examples, self._spec)
+
+
+class IterableData(_StreamedData):
+    """An IterableDataset of single examples."""
+
+    @property
+    def size(self) -> int | None:
+        return _length(self._source)
+
+    def batch_count(self, batch_size: int) -> int | None:
+        return None if self.size is None else count_batches(self.size, batch_size)
+
+    def _read(self, how: Pass) -> Iterator[Batch]:
+        return _seeded_steps(lambda: self._collated(how.batch_size), how.seed)
+
+    def _collated(self, batch_size: int) -> Iterator[Batch]:
+        stream = iter(self._source)
+        items = list(islice(stream, batch_size))
+        while items:
+            following = list(islice(stream, batch_size))
+            if len(following) == 1 < batch_size:
+                items, following = items + following, []
+            yield _collate(self._spec, items)
+            items = following
+
+
+class BatchedData(_StreamedData):
+    """Ready-made batches, from a list or from a DataLoader over a stream."""
+
+    @cached_property
+    def size(self) -> int | None:
+        if isinstance(self._source, list | tuple):
+            return sum(len(tensors_in(batch)[0]) for batch in map(_as_batch, self._source))
+        return None
+
+    def batch_count(self, batch_size: int) -> int | None:
+        return _length(self._source)
+
+    def _read(self, how: Pass) -> Iterator[Batch]:
+        return _seeded_steps(lambda: map(_as_batch, self._source), how.seed)
+
+
+class LoaderData(BatchedData):
+    """A DataLoader that batches a map-style Dataset."""
+
+    def __init__(self, loader: DataLoader, spec: DataSpec) -> None:
+        super().__init__(loader, spec)
+        self._loader = loader
+
+    @cached_property
+    def size(self) -> int:
+        return len(self._rows)
+
+    @cached_property
+    def _rows(self) -> Sequence[int]:
+        """What the sampler can draw: a loader may cover only one split of its dataset."""
+        batcher: Any = self._loader.batch_sampler
+        sampler = batcher.sampler if type(batcher) is BatchSampler else None
+        if isinstance(sampler, SequentialSampler | RandomSampler | WeightedRandomSampler):
+            return range(_length(self._loader.dataset) or 0)
+        with _seeded(0):
+            batches = batcher if sampler is None else [sampler]
+            return sorted({int(row) for batch in batches for row in batch})
+
+    @cached_property
+    def _indexed(self) -> IndexedData:
+        if isinstance(self._loader.sampler, WeightedRandomSampler) or self._loader.batch_size is None:
+            warn(
+                "Parts of this DataLoader are read without its sampler. Give separate validation data to keep it."
+            )
+        return DatasetData(self._loader.dataset, self._spec, self._loader).take(self._rows)
+
+
+def loader_data(loader: DataLoader, spec: DataSpec) -> Data:
+    streamed = isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
+    return BatchedData(loader, spec) if streamed else LoaderData(loader, spec)
+
+
+def inputs_and_target(item: Any) -> tuple[Any, Any]:
+    """Split an example or a batch: x, (x,), (x, y), or a dict that may hold `labels` or `label`."""
+    if isinstance(item, Mapping):
+        key = next((key for key in _LABEL_KEYS if key in item), None)
+        return {name: value for name, value in item.items() if name != key}, item[key] if key else None
+    if not isinstance(item, tuple | list):
+        return item, None
+    if len(item) not in (1, 2):
+        raise UQError(
+            f"The data's items have {len(item)} parts, so it is unclear which are inputs.",
+            "Give (input, target), with several inputs as ((first, second), target).",
+        )
+    return item[0], item[1] if len(item) == 2 else None
+
+
+def _as_batch(batch: Any) -> Batch:
+    return to_tensors(inputs_and_target(batch))
+
+
+def _via(collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
+    return _as_batch(collate(items))
+
+
+def _collate(spec: DataSpec, items: list[Any]) -> Batch:
+    inputs, targets = zip(*(_prepared(item, spec) for item in items), strict=True)
+    try:
+        return to_tensors(default_collate(list(inputs))), None if targets[0] is None else _stack(targets)
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise UQError(
+            f"The examples cannot be put in one batch: {brief(error)}.",
+            "Resize or pad them to one shape, or give a DataLoader with a collate_fn.",
+        ) from error
+
+
+def _stack(targets: Sequence[Any]) -> Any:
+    return to_tensors(default_collate(list(targets)))
+
+
+def _prepared(item: Any, spec: DataSpec) -> Batch:
+    x, y = inputs_and_target(item)
+    if isinstance(x, Mapping) and len(x) == 1 and isinstance(only := next(iter(x.values())), Image.Image):
+        x = only
+    if isinstance(x, Image.Image | Path):
+        x = image_preprocessing(spec)(x)
+    if isinstance(y, Image.Image):
+        y = resize_mask(np.asarray(y), x.shape[-2:]).long()
+    return to_tensors(x), to_tensors(y)
+
+
+def _example(batch: Batch, row: int) -> Batch:
+    return map_tensors(lambda tensor: tensor[row], batch)
+
+
+def _listed_classes(dataset: Any) -> Tensor | None:
+    """The labels that torchvision's datasets list, which make stratifying cheap."""
+    targets = getattr(dataset, "targets", None)
+    if isinstance(targets, list) and all(isinstance(target, int) for target in targets):
+        return torch.tensor(targets)
+    return targets if isinstance(targets, Tensor) else None
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except TypeError:  # A DataLoader over a stream has the method, but no length.
+        return None
+
+
+def _seeded_steps(start: Callable[[], Iterator[Batch]], seed: int) -> Iterator[Batch]:
+    with _seeded(seed):
+        stream = start()
+    for number in count(1):
+        with _seeded(seed, number):
+            batch = next(stream, None)
+        if batch is None:
+            return
+        yield batch
+
+
+@contextmanager
+def _seeded(seed: int, step: int = 0) -> Iterator[None]:
+    """Seed the global generators that a user's transforms draw from, then put them back."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    for_torch, for_numpy, for_python = np.random.SeedSequence([seed % 2**64, step]).generate_state(3).tolist()
+    torch.default_generator.manual_seed(for_torch)
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

@@ -1,0 +1,181 @@
+"""Open the data at a path: a folder of images, a CSV of images and labels, or a table."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqconvert.data import folders
+from uqconvert.data.base import Data, DataSpec
+from uqconvert.data.classes import map_classes
+from uqconvert.data.image_data import ImageData, read_mask
+from uqconvert.data.images import UnreadableImage, is_image_name
+from uqconvert.data.label_files import LabelFile, as_label_file, class_labels, multiple_labels
+from uqconvert.data.names import listing
+from uqconvert.data.preprocessing import ImagePreprocessing, TablePreprocessing
+from uqconvert.data.tables import Table, read_grid, with_header
+from uqconvert.data.tensors import TensorData, task_targets
+from uqconvert.errors import UQError
+
+
+def open_path(path: Path, spec: DataSpec, split: str) -> Data:
+    _require_exists(path)
+    if path.is_dir() and spec.task == "segmentation":
+        images, masks = folders.images_and_masks(path, split)
+        return ImageData(images, spec, masks=masks)
+    if path.is_dir():
+        return _open_folder(folders.choose_split(path, split), spec)
+    if is_image_name(path.name):
+        return ImageData([path], spec)
+    grid = read_grid(path)
+    known = spec.preprocessing if isinstance(spec.preprocessing, TablePreprocessing) else None
+    if known is None and (listed := as_label_file(path, grid)):
+        return _open_label_file(listed, spec, split)
+    return open_table(with_header(grid, spec.target + (known.columns if known else ())), spec)
+
+
+def has_split(path: str | Path, split: str) -> bool:
+    """Whether the data at `path` is divided into splits, with this one among them."""
+    path = Path(path)
+    if path.is_dir():
+        images = folders.subfolder(path, "images")
+        return split in (folders.split_folders(path) or (folders.split_folders(images) if images else {}))
+    listed = as_label_file(path, read_grid(path)) if path.is_file() and not is_image_name(path.name) else None
+    return listed is not None and split in listed.splits()
+
+
+def count_classes(
+    path: str | Path, *, task: str = "classification", target: Sequence[str] = (), ignore_index: int = 255
+) -> int:
+    """How many classes the data has over all its splits, for a new head."""
+    path = Path(path)
+    _require_exists(path)
+    if not path.is_dir():
+        count = _count_in_csv(path, target, task == "multilabel")
+    elif task == "segmentation" or folders.subfolder(folders.choose_split(path, "train"), "masks"):
+        count = _count_in_masks(folders.images_and_masks(path, "train")[1], ignore_index)
+    else:
+        folder = folders.choose_split(path, "train")
+        count = len(folders.wider_class_sets(folder, set(folders.class_images(folder)))[0])
+    if not count:
+        raise UQError(
+            f"{path} has no labels.", "Give a folder of class folders, or a CSV file with --target."
+        )
+    return count
+
+
+def _count_in_csv(path: Path, target: Sequence[str], several: bool) -> int:
+    grid = read_grid(path)
+    listed = as_label_file(path, grid)
+    table = listed.table if listed else with_header(grid, target)
+    columns = listed.label_columns(target, several) if listed else target
+    if not columns:
+        return 0
+    return len(multiple_labels(table, columns)[0] if several else set(class_labels(table, columns[0])))
+
+
+def _count_in_masks(masks: list[Path], ignore_index: int) -> int:
+    values = {-1}
+    for mask in masks:
+        with suppress(UnreadableImage):  # It is reported when the data is read.
+            values.update(np.unique(read_mask(mask)).tolist())
+    return int(max(values - {ignore_index}, default=-1)) + 1
+
+
+def open_table(table: Table, spec: DataSpec) -> Data:
+    known = _table_preprocessing(table, spec)
+    targets = spec.target or (known.targets if any(map(table.has, known.targets)) else ())
+    spec = replace(spec, preprocessing=known)
+    if targets and spec.task == "regression":
+        # Read together, so that the inputs show which decimal mark the targets use.
+        values = torch.from_numpy(table.numbers(known.columns + targets))
+        inputs, y = values.split([len(known.columns), len(targets)], dim=1)
+        return TensorData(inputs.contiguous(), task_targets(y.contiguous(), spec), spec)
+    labels, spec = _column_targets(table, targets, spec, table) if targets else (None, spec)
+    return TensorData(torch.from_numpy(table.numbers(known.columns)), labels, spec)
+
+
+def _table_preprocessing(table: Table, spec: DataSpec) -> TablePreprocessing:
+    if isinstance(spec.preprocessing, TablePreprocessing):
+        return spec.preprocessing
+    if isinstance(spec.preprocessing, ImagePreprocessing):
+        raise UQError(
+            f"The model takes images, but no column of {table.source} holds image files.",
+            "Give their paths with the endings, such as cats/1.jpg.",
+        )
+    if not spec.target:
+        raise UQError(
+            f"It is unknown which column of {table.source} to predict.",
+            f"Name it with --target. The columns are: {listing(table.columns, 30)}.",
+        )
+    targets = tuple(table.columns[table.position(name)] for name in spec.target)
+    inputs = [table.columns[table.position(name)] for name in table.columns if name not in targets]
+    return TablePreprocessing(tuple(inputs), targets)
+
+
+def _open_folder(folder: Path, spec: DataSpec) -> Data:
+    classes = folders.class_images(folder)
+    if not classes:
+        return ImageData(folders.unlabelled_images(folder), spec)
+    if spec.task == "regression":
+        raise UQError(f"{folder} holds classes, not numbers.", "Give a CSV file of image paths and targets.")
+    folders.warn_of_loose_images(folder)
+    complete = spec.class_names is not None or len(classes) == spec.classes
+    wider = [] if complete else folders.wider_class_sets(folder, set(classes))
+    labels = [name for name, images in classes.items() for _ in images]
+    targets, spec = _class_targets(labels, spec, folder, wider)
+    return ImageData([image for images in classes.values() for image in images], spec, targets)
+
+
+def _open_label_file(whole: LabelFile, spec: DataSpec, split: str) -> Data:
+    listed = whole.only(split)
+    columns = listed.label_columns(spec.target, several=spec.task in ("multilabel", "regression"))
+    targets, spec = _column_targets(listed.table, columns, spec, whole.table) if columns else (None, spec)
+    return ImageData(listed.images(), spec, targets)
+
+
+def _column_targets(
+    table: Table, columns: Sequence[str], spec: DataSpec, whole: Table
+) -> tuple[Tensor, DataSpec]:
+    """The targets of `table`'s rows, and the spec with its class names. `whole` has the rows of all splits."""
+    if spec.task == "segmentation":
+        raise UQError(f"{table.source} cannot hold masks.", "Give a folder with images/ and masks/ in it.")
+    if spec.task == "regression":
+        return task_targets(torch.from_numpy(table.numbers(columns)), spec), spec
+    if spec.task == "multilabel":
+        return _multilabel_targets(table, columns, spec, whole)
+    if len(columns) > 1:
+        raise UQError(f"{len(columns)} target columns were named.", "Name one, or give --task multilabel.")
+    wider = [set(whole.texts(columns[0], allow_empty=True)) - {""}]
+    return _class_targets(class_labels(table, columns[0]), spec, table.source, wider)
+
+
+def _multilabel_targets(
+    table: Table, columns: Sequence[str], spec: DataSpec, whole: Table
+) -> tuple[Tensor, DataSpec]:
+    found, flags = multiple_labels(table, columns)
+    in_column_order = found if len(columns) == spec.outputs > 1 else None
+    wider = [multiple_labels(whole, columns)[0]] if len(columns) == 1 else []
+    names, index = map_classes(found, spec.outputs, spec.class_names or in_column_order, table.source, wider)
+    targets = torch.zeros(len(table), spec.outputs)
+    targets[:, [index[name] for name in found]] = torch.from_numpy(flags)
+    return targets, replace(spec, class_names=names)
+
+
+def _class_targets(
+    labels: list[str], spec: DataSpec, source: object, wider: Sequence[Collection[str]]
+) -> tuple[Tensor, DataSpec]:
+    names, index = map_classes(set(labels), spec.classes, spec.class_names, source, wider)
+    targets = torch.tensor([index[label] for label in labels])
+    if spec.task == "multilabel":
+        targets = torch.nn.functional.one_hot(targets, spec.outputs)
+    return targets if spec.task == "classification" else targets.float(), replace(spec, class_names=names)
+
+
+def _require_exists(path: Path) -> None:
+    if not path.exists():
+        raise UQError(f"{path} does not exist.", "Give a folder of images or a CSV file.")

@@ -1,0 +1,170 @@
+"""Image files as batches: decoded once, kept as uint8, and augmented a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from uqconvert.data.base import MEMORY_BYTES, Batch, DataSpec, IndexedData, Pass
+from uqconvert.data.images import UnreadableImage, decode, read_image, warn_unreadable
+from uqconvert.data.names import listing
+from uqconvert.data.preprocessing import ImagePreprocessing
+from uqconvert.errors import UQError
+from uqconvert.messages import warn
+
+Example = tuple[Tensor, ...]  # The pixels, then the mask if there is one.
+_SHIFT_DIVISOR = 8
+
+
+class ImageData(IndexedData):
+    """Image files with a target each, a mask file each, or neither."""
+
+    def __init__(
+        self, paths: Sequence[Path], spec: DataSpec, targets: Tensor | None = None, masks: Sequence[Path] = ()
+    ) -> None:
+        super().__init__(spec, targets is not None or bool(masks), len(paths), targets)
+        self._targets = targets
+        self._files = _Files(paths, masks, spec)
+
+    def _read(self, how: Pass) -> Iterator[Batch]:
+        generator = torch.Generator().manual_seed(how.seed)
+        batches = [rows.tolist() for rows in self._batch_rows(how, generator)]
+        read = 0
+        try:
+            for examples in self._files.load(batches, how.workers):
+                if examples:
+                    read += len(examples)
+                    yield self._batch(examples, generator if how.augment else None)
+        finally:  # Also when the caller wants only the first batches.
+            self._files.report_unreadable()
+        if not read:
+            raise UQError(f"None of the {self.size} images can be read.", "Check that they are image files.")
+        self._files.report_masks_without_classes()
+
+    def _batch(self, examples: list[tuple[int, Example]], augmenter: torch.Generator | None) -> Batch:
+        parts = [torch.stack(part) for part in zip(*(example for _, example in examples), strict=True)]
+        if augmenter is not None:
+            parts = shift_and_flip(parts, augmenter)
+        inputs = self._files.preprocessing.normalise(parts[0])
+        if len(parts) > 1:
+            return inputs, parts[1][:, 0].long()
+        return inputs, None if self._targets is None else self._targets[[row for row, _ in examples]]
+
+
+class _Files:
+    """Decodes on first use, and keeps what fits in memory. Subsets of the data share it."""
+
+    def __init__(self, paths: Sequence[Path], masks: Sequence[Path], spec: DataSpec) -> None:
+        self.paths, self.masks, self.spec = paths, masks, spec
+        self.preprocessing = image_preprocessing(spec)
+        self.kept: dict[int, Example] = {}
+        self.kept_bytes = 0
+        self.unreadable: dict[int, UnreadableImage] = {}
+        self.reported = 0
+        self.mask_values: set[int] = set()
+
+    def load(self, batches: list[list[int]], workers: int) -> Iterator[list[tuple[int, Example]]]:
+        """Each batch's readable examples. Workers are threads that decode one batch ahead."""
+        with ThreadPoolExecutor(max(workers, 1)) as pool:
+
+            def start(rows: list[int]) -> Iterator[tuple[int, Example | None]]:
+                missing = [row for row in dict.fromkeys(rows) if row not in self.kept]
+                return zip(missing, (pool.map if workers else map)(self._try, missing), strict=True)
+
+            pending = start(batches[0])
+            for rows, following in zip(batches, [*batches[1:], []], strict=True):
+                fresh = {row: self._keep(row, example) for row, example in pending if example}
+                pending = start(following)
+                yield [(row, example) for row in rows if (example := self.kept.get(row) or fresh.get(row))]
+
+    def report_unreadable(self) -> None:
+        if len(self.unreadable) > self.reported:
+            self.reported = len(self.unreadable)
+            warn_unreadable([self.unreadable[row] for row in sorted(self.unreadable)], len(self.paths))
+
+    def report_masks_without_classes(self) -> None:
+        if self.mask_values == {0, 255} and self.spec.ignore_index == 255:
+            warn("The masks hold only 0 and 255, which is ignored. If 255 marks the object, save it as 1.")
+
+    def _keep(self, row: int, example: Example) -> Example:
+        size = sum(part.nbytes for part in example)
+        if self.kept_bytes + size <= MEMORY_BYTES:
+            self.kept[row] = example
+            self.kept_bytes += size
+        return example
+
+    def _try(self, row: int) -> Example | None:
+        try:
+            return self._with_mask(row) if self.masks else (self.preprocessing.pixels(self.paths[row]),)
+        except UnreadableImage as error:
+            self.unreadable[row] = error
+            return None
+
+    def _with_mask(self, row: int) -> Example:
+        channels, *size = self.preprocessing.input_size
+        image, mask = read_image(self.paths[row], channels), read_mask(self.masks[row])
+        if abs(image.width / image.height * mask.shape[0] / mask.shape[1] - 1) > 0.05:
+            raise UQError(
+                f"{self.masks[row]} is {mask.shape[1]} x {mask.shape[0]}, but its image is "
+                f"{image.width} x {image.height}.",
+                "Give each mask the shape of its upright image.",
+            )
+        self._check_values(np.unique(mask).tolist(), self.masks[row])
+        return self.preprocessing.pixels(image), resize_mask(mask, size)[None]
+
+    def _check_values(self, values: list[int], path: Path) -> None:
+        classes, ignored = self.spec.classes, self.spec.ignore_index
+        if unknown := [value for value in values if not 0 <= value < classes and value != ignored]:
+            raise UQError(
+                f"{path} holds {listing(unknown)}, but the classes are 0 to {classes - 1} and {ignored} is ignored.",
+                f"If {unknown[0]} marks unlabelled pixels, give --ignore-index {unknown[0]}.",
+            )
+        self.mask_values.update(values)
+
+
+def image_preprocessing(spec: DataSpec) -> ImagePreprocessing:
+    if not isinstance(spec.preprocessing, ImagePreprocessing):
+        raise UQError(
+            "The data is images, but it is unknown how this model wants them prepared.",
+            "Give --input-size, --mean and --std (in Python, preprocessing= to convert).",
+        )
+    return spec.preprocessing.uncropped() if spec.task == "segmentation" else spec.preprocessing
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """Each pixel's class. A palette image gives its indices, not its colours."""
+    mask = np.asarray(decode(path))
+    if mask.ndim == 3:
+        colour = mask[..., :3] if mask.shape[2] > 2 else mask[..., :1]
+        if (colour != colour[..., :1]).any():
+            raise UQError(
+                f"{path} is a colour picture.", "Save masks as grey or palette PNG of class indices."
+            )
+        mask = mask[..., 0]
+    return mask
+
+
+def resize_mask(mask: np.ndarray, size: Sequence[int]) -> Tensor:
+    image = Image.fromarray(mask.astype(np.uint8 if mask.dtype in (np.uint8, bool) else np.int32))
+    return torch.from_numpy(np.array(image.resize((size[1], size[0]), Image.Resampling.NEAREST)))
+
+
+def shift_and_flip(batches: list[Tensor], generator: torch.Generator) -> list[Tensor]:
+    """Shift each [C, H, W] example, mirroring at the edges, and flip half. All `batches` move alike."""
+    count, _, height, width = batches[0].shape
+    rows, columns = _shifted(count, height, generator), _shifted(count, width, generator)
+    columns = torch.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns)
+    source = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
+    return [
+        each.flatten(2).gather(2, source.expand(-1, each.shape[1], -1)).view(each.shape) for each in batches
+    ]
+
+
+def _shifted(count: int, side: int, generator: torch.Generator) -> Tensor:
+    reach = side // _SHIFT_DIVISOR
+    positions = (torch.arange(side) + torch.randint(-reach, reach + 1, (count, 1), generator=generator)).abs()
+    return torch.minimum(positions, 2 * (side - 1) - positions)

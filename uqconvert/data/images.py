@@ -1,0 +1,123 @@
+"""Find and decode image files."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from uqconvert.data.names import listing
+from uqconvert.errors import UQError, brief
+from uqconvert.limits import MAX_IMAGE_PIXELS
+from uqconvert.messages import warn
+
+# HEIC is listed although Pillow cannot read it, so that such files are reported rather than passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif"),
+)
+# Pillow hands some other formats, such as EPS, to an outside interpreter.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+
+
+class UnreadableImage(UQError):
+    """One file cannot be decoded. Whoever reads many can go on, and report it with `warn_unreadable`."""
+
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(f"Cannot read the image {path}: {reason}.", "Replace or remove it.")
+        self.summary = f"{path} ({reason})"
+
+
+def warn_unreadable(errors: Sequence[UnreadableImage], total: int) -> None:
+    if errors:
+        names = listing((error.summary for error in errors), 20)
+        warn(f"{len(errors)} of {total} images are unreadable and were left out: {names}.")
+
+
+def read_image(path: str | Path, channels: int) -> Image.Image:
+    """Decode a file, upright, to 8 bits in `channels` channels."""
+    return with_channels(decode(path), channels, name=path)
+
+
+def decode(path: str | Path) -> Image.Image:
+    """Decode a file, upright, in its own mode."""
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise ValueError(f"{image.width} x {image.height} is over {MAX_IMAGE_PIXELS:,} pixels")
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return image
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImage(path, "not in a known image format") from error
+    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
+        raise UnreadableImage(path, getattr(error, "strerror", None) or brief(error)) from error
+
+
+def with_channels(image: Image.Image, channels: int, name: object = "in memory") -> Image.Image:
+    if channels not in _MODES:
+        raise UQError(
+            f"The model takes {channels} channels, and image files have 1 to 4.", "Pass tensors or a Dataset."
+        )
+    mode = _MODES[channels]
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image, name)
+    if image.has_transparency_data and not mode.endswith("A"):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert("RGBA").convert(mode)
+
+
+def _to_8_bits(image: Image.Image, name: object) -> Image.Image:
+    """Scale by the type's range: Pillow's own conversion clips at 255."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise UnreadableImage(name, f"its values are outside 0 to {white}")
+    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _SYSTEM_FOLDERS
+
+
+def folder_contents(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The visible subfolders and images directly in a folder, each sorted by name."""
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry.name))
+    except OSError as error:
+        raise UQError(f"Cannot list {folder}: {error.strerror}.", "Check the path.") from error
+    folders = [folder / name for name, is_folder in entries if is_folder]
+    return folders, [folder / name for name, is_folder in entries if not is_folder and is_image_name(name)]
+
+
+def images_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """The images at any depth. `above` stops a link that leads back to an enclosing folder."""
+    real = folder.resolve()
+    if real in above:
+        return []
+    folders, images = folder_contents(folder)
+    return images + [image for each in folders for image in images_under(each, (*above, real))]
+
+
+def no_images(folder: Path) -> UQError:
+    return UQError(f"{folder} holds no images.", "Give a folder of JPEG, PNG, TIFF, BMP, GIF or WebP files.")
+
+
+def find_images(paths: Iterable[str | Path]) -> list[Path]:
+    """The files among `paths`, and the images under the folders among them, in the order given."""
+    found: list[Path] = []
+    for path in map(Path, paths):
+        if not path.exists():
+            raise UQError(f"{path} does not exist.", "Check the path.")
+        images = images_under(path) if path.is_dir() else [path]
+        if not images:
+            raise no_images(path)
+        found += images
+    return found

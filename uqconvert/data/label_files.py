@@ -1,0 +1,127 @@
+"""A CSV file of image paths and labels. It needs no torch."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from uqconvert.data.images import is_image_name
+from uqconvert.data.names import listing, plain, split_named
+from uqconvert.data.tables import Table, with_header
+from uqconvert.errors import UQError
+
+_LABEL_HEADERS = ("label", "labels", "class", "classes", "class name", "target", "category", "tags", "y")
+_MISSING = ("n/a", "#n/a", "nan", "null", "na", "-", "?")
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    path: Path
+    table: Table
+    image_column: str
+
+    def splits(self) -> set[str | None]:
+        return set(map(split_named, self.table.texts("split"))) if self.table.has("split") else set()
+
+    def only(self, split: str) -> "LabelFile":
+        """The rows of one split, if a column named `split` assigns them."""
+        if not self.splits():
+            return self
+        names = self.table.texts("split")
+        if None in self.splits() or split not in self.splits():
+            raise UQError(
+                f"The split column of {self.path} holds {listing(sorted(set(names)))}.",
+                f"Use only train, val and test there, with some rows in {split}.",
+            )
+        return replace(self, table=self.table.rows([split_named(name) == split for name in names]))
+
+    def images(self) -> list[Path]:
+        """Paths start at the file's folder, at `images` or a folder of the file's name in it, or here."""
+        names = [name.replace("\\", "/") for name in self.table.texts(self.image_column)]
+        home = self.path.parent
+        for root in (home, home / "images", home / self.path.stem, Path()):
+            if any(_spelled_on_disk(root, name).is_file() for name in names[:100]):
+                return [_spelled_on_disk(root, name) for name in names]
+        raise UQError(
+            f"The images that {self.path} lists, such as {names[0]}, were not found.",
+            "Write their paths relative to the file's folder.",
+        )
+
+    def label_columns(self, target: Sequence[str], several: bool) -> tuple[str, ...]:
+        """The columns that hold the labels: none in a bare list of images."""
+        others = [name for name in self.table.columns if name != self.image_column and plain(name) != "split"]
+        named = [name for name in others if plain(name) in _LABEL_HEADERS]
+        columns = tuple(target or named or others)
+        if len(columns) > 1 and not several:
+            raise UQError(
+                f"The labels of {self.path} could be in any of {listing(columns)}.", "Name one with --target."
+            )
+        return columns
+
+
+def as_label_file(path: Path, grid: Table) -> LabelFile | None:
+    """The file as a list of images, with or without a header; None if no column holds image paths."""
+    is_image = grid.cells.head(200).map(is_image_name).to_numpy()
+    first, column = int(is_image.any(axis=1).argmax()), int(is_image.sum(axis=0).argmax())
+    if 2 * is_image[first:, column].sum() <= len(is_image) - first:
+        return None
+    filled = (grid.cells.head(200) != "").to_numpy()
+    if first and filled[first - 1, column] and filled[first - 1].sum() >= min(2, filled[first].sum()):
+        name = grid.cells.iat[first - 1, column]
+        table = with_header(replace(grid, cells=grid.cells.iloc[first - 1 :]), [name])
+        return LabelFile(path, table, name)
+    return LabelFile(path, replace(grid, cells=grid.cells.iloc[first:]), grid.columns[column])
+
+
+def class_labels(table: Table, column: str) -> list[str]:
+    """One class name for each row. Spellings that differ only as retyping makes them are one class."""
+    texts = table.texts(column)
+    for row, text in zip(table.cells.index, texts, strict=True):
+        if text.casefold() in _MISSING:
+            raise UQError(
+                f"{table.source}, row {row}, column {column!r}, holds {text!r}, which marks a missing label.",
+                "Fill it, or remove the row.",
+            )
+    spelling = _one_spelling(texts)
+    return [spelling[text] for text in texts]
+
+
+def multiple_labels(table: Table, columns: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """Class names, and which rows have them: from a 0/1 column for each class, or a column of lists."""
+    if len(columns) > 1:
+        flags = table.numbers(columns)
+        for row, column in np.argwhere((flags != 0) & (flags != 1))[:1]:
+            place = f"{table.source}, row {table.cells.index[row]}, column {columns[column]!r},"
+            raise UQError(f"{place} is neither 0 nor 1.", "Name the label columns with --target.")
+        return list(columns), flags
+    texts = table.texts(columns[0], allow_empty=True)
+    separator = "[;|,]" if any(re.search("[;|,]", text) for text in texts) else r"\s"
+    rows = [[name for part in re.split(separator, text) if (name := part.strip(" []'\""))] for text in texts]
+    spelling = _one_spelling([name for row in rows for name in row])
+    index = {name: i for i, name in enumerate(sorted(set(spelling.values())))}
+    flags = np.zeros((len(rows), len(index)), np.float32)
+    for flag, row in zip(flags, rows, strict=True):
+        flag[[index[spelling[name]] for name in row]] = 1
+    return list(index), flags
+
+
+def _one_spelling(texts: list[str]) -> dict[str, str]:
+    """Map each text to its class's name. Single letters keep their case, as in a set of characters."""
+    chosen: dict[str, str] = {}
+    names = {text: re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", text) for text in dict.fromkeys(texts)}
+    return {text: chosen.setdefault(plain(name) if name[1:] else name, name) for text, name in names.items()}
+
+
+def _spelled_on_disk(root: Path, name: str) -> Path:
+    """macOS stores accents decomposed, and other systems as they were typed."""
+    if name.isascii():
+        return root / name
+    paths = [
+        root / name,
+        root / unicodedata.normalize("NFC", name),
+        root / unicodedata.normalize("NFD", name),
+    ]
+    return next((path for path in paths if path.is_file()), paths[0])

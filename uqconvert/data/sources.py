@@ -1,0 +1,104 @@
+"""Open any kind of data as `Data`. The rest of the package needs only this module and `preprocessing`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from uqconvert.data.base import Batch, Data, DataSpec, no_examples
+from uqconvert.data.classes import imagenet_class_names, read_class_names
+from uqconvert.data.datasets import BatchedData, DatasetData, IterableData, inputs_and_target, loader_data
+from uqconvert.data.files import count_classes, has_split, open_path, open_table
+from uqconvert.data.image_data import ImageData
+from uqconvert.data.images import find_images
+from uqconvert.data.tables import frame_table
+from uqconvert.data.tensors import TensorData, task_targets, tensors_in, to_tensors
+from uqconvert.errors import UQError
+
+__all__ = [
+    "Batch",
+    "Data",
+    "DataSpec",
+    "count_classes",
+    "has_split",
+    "imagenet_class_names",
+    "open_data",
+    "read_class_names",
+]
+
+
+def open_data(data: Any, spec: DataSpec, split: str = "train") -> Data:
+    """`split` chooses among the splits that a folder or a CSV of images has, if it has any."""
+    if isinstance(data, Data):
+        return data
+    if isinstance(data, str | PathLike):
+        return open_path(Path(data).expanduser(), spec, split)
+    if isinstance(data, DataLoader):
+        return loader_data(data, spec)
+    if hasattr(data, "columns") and hasattr(data, "iloc"):
+        return open_table(frame_table(data), spec)
+    if isinstance(data, Tensor | np.ndarray | Mapping):
+        return _open_tensors(data, spec)
+    if isinstance(data, list | tuple):
+        return _open_sequence(data, spec)
+    return _open_dataset(data, spec)
+
+
+def _open_tensors(data: Any, spec: DataSpec) -> Data:
+    inputs, targets = to_tensors(inputs_and_target(data))
+    return TensorData(inputs, None if targets is None else task_targets(targets, spec), spec)
+
+
+def _open_sequence(items: Sequence[Any], spec: DataSpec) -> Data:
+    if not items:
+        raise no_examples()
+    if all(isinstance(item, str | PathLike) for item in items):
+        return ImageData(find_images(items), spec)
+    if _is_pair(items):
+        return _open_tensors(items, spec)
+    return DatasetData(items, spec) if _is_example(items[0]) else BatchedData(items, spec)
+
+
+def _is_pair(items: Sequence[Any]) -> bool:
+    """Tell (x, y) from two batches. A list is a pair only if its halves cannot be batches of one kind."""
+    if len(items) == 1:
+        return isinstance(items, tuple) and hasattr(items[0], "shape")
+    if len(items) != 2 or not (items[1] is None or hasattr(items[1], "shape") or _is_numbers(items[1])):
+        return False
+    first, second = (getattr(item, "shape", None) for item in items)
+    return isinstance(items, tuple) or first is None or second is None or first[1:] != second[1:]
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, int | float) for each in value)
+
+
+def _is_example(item: Any) -> bool:
+    """Tell one example from a batch, whose tensors share a first dimension."""
+    x, y = inputs_and_target(item)
+    if isinstance(x, Image.Image | Path):
+        return True
+    sizes = {tensor.shape[:1] for tensor in tensors_in(to_tensors((x, y)))}
+    return len(sizes) > 1 or sizes == {()}
+
+
+def _open_dataset(data: Any, spec: DataSpec) -> Data:
+    if type(data) is TensorDataset:
+        return TensorData(*inputs_and_target(data.tensors), spec)
+    if type(data) is Subset and type(data.dataset) is TensorDataset:
+        return _open_dataset(data.dataset, spec).take(data.indices)
+    if not isinstance(data, IterableDataset) and hasattr(data, "__getitem__") and hasattr(data, "__len__"):
+        return DatasetData(data, spec)
+    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+        raise UQError("The data is an iterator, which can be read only once.", "Give a list or a DataLoader.")
+    if isinstance(data, Iterable):
+        return IterableData(data, spec) if isinstance(data, IterableDataset) else BatchedData(data, spec)
+    raise UQError(
+        f"Cannot read data from a {type(data).__name__}.",
+        "Give a folder, a CSV file, a Dataset, a DataLoader or a pair of tensors.",
+    )

@@ -1,0 +1,210 @@
+"""The one CSV reader. It needs no torch, and imports pandas on first use."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uqconvert.data.names import listing, plain
+from uqconvert.data.text import read_text
+from uqconvert.errors import UQError, brief
+
+# A tie goes to the earlier one: commas and spaces also occur inside cells.
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_SAMPLE_ROWS = 200
+_ROW_INDEX_HEADER = re.compile(r"(Unnamed: \d+)?")
+_NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns of cells. `cells` is a DataFrame, indexed by the row numbers that a user sees."""
+
+    source: str
+    columns: tuple[str, ...]
+    cells: Any
+    delimiter: str = ","
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def has(self, name: str) -> bool:
+        return plain(name) in map(plain, self.columns)
+
+    def position(self, name: str) -> int:
+        found = [i for i, column in enumerate(self.columns) if column == name]
+        found = found or [i for i, column in enumerate(self.columns) if plain(column) == plain(name)]
+        if len(found) > 1:
+            raise UQError(f"{self.source} has {len(found)} columns named {name!r}.", "Rename all but one.")
+        if not found:
+            raise UQError(f"{self.source} has no column {name!r}.", f"It has: {listing(self.columns, 30)}.")
+        return found[0]
+
+    def rows(self, keep: Sequence[bool]) -> "Table":
+        return replace(self, cells=self.cells[list(keep)])
+
+    def texts(self, name: str, allow_empty: bool = False) -> list[str]:
+        column = self.position(name)
+        texts = self.cells.iloc[:, column].fillna("").astype(str).tolist()
+        if not allow_empty and "" in texts:
+            raise UQError(f"{self._place(texts.index(''), column)} is empty.", "Fill it, or remove the row.")
+        return texts
+
+    def numbers(self, names: Sequence[str]) -> np.ndarray:
+        """The named columns as float32, [rows, names]. Every cell must hold a finite number."""
+        columns = [self.position(name) for name in names]
+        values = self._plain_numbers(columns)
+        if values is None:
+            values = self._local_numbers(columns)
+        for row, column in np.argwhere(~(np.abs(values) <= np.finfo(np.float32).max))[:1]:
+            cell = self.texts(names[column], allow_empty=True)[row]
+            fault = f"holds {cell!r}, which is not a finite number" if cell else "is empty"
+            remedy = "Put a number there, or remove the row or the column."
+            raise UQError(f"{self._place(row, columns[column])} {fault}.", remedy)
+        return values.astype(np.float32, order="C")
+
+    def _plain_numbers(self, columns: list[int]) -> np.ndarray | None:
+        if self.delimiter == ";":  # There 1.234 may be a thousand and more.
+            return None
+        try:
+            return self.cells.iloc[:, columns].to_numpy(dtype=np.float64)
+        except (ValueError, TypeError):
+            return None
+
+    def _local_numbers(self, columns: list[int]) -> np.ndarray:
+        """Read each cell with a decimal point and with a decimal comma. The other cells settle a conflict."""
+        cells = self.cells.iloc[:, columns].to_numpy()
+        point, comma = _parse(cells, mark=".", group=","), _parse(cells, mark=",", group=".")
+        only_point, only_comma = ~np.isnan(point) & np.isnan(comma), np.isnan(point) & ~np.isnan(comma)
+        conflicts = np.argwhere((point != comma) & ~np.isnan(point) & ~np.isnan(comma))
+        if len(conflicts) and only_point.any() == only_comma.any():
+            row, column = conflicts[0]
+            raise UQError(
+                f"{self._place(row, columns[column])} holds {cells[row, column]!r}, which may mean "
+                f"{point[row, column]:g} or {comma[row, column]:g}.",
+                "Save the table with commas between cells, decimal points and no thousands separators.",
+            )
+        first, second = (comma, point) if only_comma.any() else (point, comma)
+        return np.where(np.isnan(first), second, first)
+
+    def _place(self, row: int, column: int) -> str:
+        return f"{self.source}, row {self.cells.index[row]}, column {self.columns[column]!r},"
+
+
+def read_table(path: Path, expected: Sequence[str] = ()) -> Table:
+    """Read a CSV file. `expected` column names help to find the header below a title."""
+    return with_header(read_grid(path), expected)
+
+
+def frame_table(frame: Any) -> Table:
+    """A DataFrame, or a dict of columns or of one row's values, as a Table."""
+    import pandas as pd
+
+    if not isinstance(frame, pd.DataFrame):
+        try:
+            frame = pd.DataFrame({name: np.atleast_1d(values) for name, values in frame.items()})
+        except ValueError as error:
+            raise UQError(
+                f"The dict is not a table: {brief(error)}.", "Give columns of one length."
+            ) from error
+    return Table("The table", tuple(str(name).strip() for name in frame.columns), frame)
+
+
+def read_grid(path: Path) -> Table:
+    """Every row and column that is not blank, as text, with no header chosen yet."""
+    text = read_text(path)
+    if not text.strip():
+        raise UQError(f"{path} is empty.", "Give a CSV file with a header and rows.")
+    declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
+    text = text[declared.end() - 1 :] if declared else text
+    delimiter = declared[1] if declared else max(_DELIMITERS, key=lambda each: _regularity(text, each))
+    cells = _split(text, delimiter, path).fillna("").apply(lambda column: column.str.strip())
+    cells.index += 1
+    filled = cells != ""
+    cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
+    if cells.empty:
+        raise UQError(f"{path} has only empty cells.", "Give a CSV file with a header and rows.")
+    return Table(str(path), tuple(str(number + 1) for number in cells.columns), cells, delimiter)
+
+
+def with_header(grid: Table, expected: Sequence[str] = ()) -> Table:
+    """Name the columns from the header, and drop the title above it and a saved row index."""
+    at = _header_position(grid, expected)
+    header, body = grid.cells.iloc[at], grid.cells.iloc[at + 1 :]
+    body = body[(body != header).any(axis=1)]  # Joined files repeat their header.
+    if body.empty:
+        raise UQError(f"{grid.source} has no rows below its header.", "Give a table with data in it.")
+    for column in [column for column in header.index[1:] if not header[column]]:
+        for row in body.index[body[column] != ""][:1]:
+            raise UQError(
+                f"{grid.source}, row {row}, has {body.at[row, column]!r} in column {column + 1}, which has no name.",
+                f"Name the column in row {header.name}, or quote cells that contain {grid.delimiter!r}.",
+            )
+    named = [column for column in header.index if not _ROW_INDEX_HEADER.fullmatch(header[column])]
+    return replace(grid, columns=tuple(header[named]), cells=body[named])
+
+
+def _header_position(grid: Table, expected: Sequence[str]) -> int:
+    rows = grid.cells.head(_SAMPLE_ROWS).to_numpy().tolist()
+    wanted = set(map(plain, expected))
+    widths = [sum(map(bool, row)) for row in rows]
+    usual = max(Counter(widths).items(), key=lambda pair: pair[::-1])[0]
+    # A saved row index has no name, so its header is one cell short.
+    full = [i for i, row in enumerate(rows) if widths[i] + (not row[0]) >= usual]
+    hits = [len(wanted.intersection(map(plain, row))) for row in rows]
+    if max(hits):
+        return max(range(full[0] + 10)[: len(rows)], key=lambda i: (hits[i], widths[i]))
+    if all(re.fullmatch(r"[-+\d.,eE]*\d[.,]?", cell) for cell in rows[full[0]] if cell):
+        raise UQError(
+            f"{grid.source} has no header: row {grid.cells.index[full[0]]} holds only numbers.",
+            "Put a name above every column.",
+        )
+    return full[0]
+
+
+def _regularity(text: str, delimiter: str) -> float:
+    """The share of the first rows that this delimiter cuts into the same number of cells."""
+    lines = [line.strip(" ") for line in text.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS] if line.strip()]
+    try:
+        widths = [len(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    except csv.Error:
+        return 0.0
+    counts = Counter(width for width in widths if width > 1)
+    share = max(counts.values(), default=0) / max(len(widths), 1)
+    if delimiter == " ":  # Titles and names contain spaces, so these must be far more regular to win.
+        return share - 0.5
+    return share
+
+
+def _split(text: str, delimiter: str, path: Path) -> Any:
+    import pandas as pd
+
+    try:
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        return pd.read_csv(
+            io.StringIO(text),
+            sep=delimiter,
+            names=range(max(map(len, rows))),
+            dtype=str,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except (ValueError, csv.Error) as error:
+        raise UQError(f"{path} is not valid CSV: {brief(error)}.", "Look for an unclosed quote.") from error
+
+
+def _parse(cells: np.ndarray, mark: str, group: str) -> np.ndarray:
+    """The cells as numbers under one convention, with NaN where it does not fit."""
+    number = re.compile(_NUMBER.format(mark=mark, group=group))
+    spelling = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
+    digits = str.maketrans(mark, ".", f"{group} '\u2019")
+    texts = (str(cell).strip().translate(spelling) for cell in cells.flat)
+    values = [float(text.translate(digits)) if number.fullmatch(text) else np.nan for text in texts]
+    return np.array(values).reshape(cells.shape)

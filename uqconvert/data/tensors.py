@@ -1,0 +1,113 @@
+"""Data that is already in memory, batched by indexing."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqconvert.data.base import Batch, DataSpec, IndexedData, Pass
+from uqconvert.errors import UQError, brief
+
+
+class TensorData(IndexedData):
+    def __init__(self, inputs: Any, targets: Tensor | None, spec: DataSpec) -> None:
+        lengths = [len(tensor) if tensor.ndim else 0 for tensor in tensors_in((inputs, targets))]
+        if len(set(lengths)) != 1:
+            raise UQError(f"The tensors hold {lengths} examples.", "Give them the same first dimension.")
+        super().__init__(spec, targets is not None, lengths[0], targets)
+        self._tensors = (inputs, targets)
+
+    def _read(self, how: Pass) -> Iterator[Batch]:
+        for rows in self._batch_rows(how, torch.Generator().manual_seed(how.seed)):
+            yield select(self._tensors, rows)
+
+
+def select(value: Any, rows: Tensor) -> Any:
+    return map_tensors(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), value)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple):
+        return tuple([map_tensors(function, each) for each in value])
+    if isinstance(value, dict):
+        return {key: map_tensors(function, each) for key, each in value.items()}
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def to_tensors(value: Any) -> Any:
+    """Arrays and numbers as tensors, inside plain tuples and dicts. NumPy's float64 becomes float32."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    if isinstance(value, Mapping):
+        return {key: to_tensors(each) for key, each in value.items()}
+    if isinstance(value, tuple | list) and not _is_number_list(value):
+        return tuple(map(to_tensors, value))
+    try:
+        array = np.asarray(value)
+        tensor = torch.from_numpy(
+            np.array(array, np.float32 if array.dtype == np.float64 else None, order="C")
+        )
+    except (TypeError, ValueError) as error:
+        raise UQError(
+            f"The data holds a {type(value).__name__} that is not numbers: {brief(error, 60)}.",
+            "Give tensors or arrays, with classes as indices and text as tokens.",
+        ) from error
+    return tensor
+
+
+def _is_number_list(value: Any) -> bool:
+    first = value[0] if len(value) else None
+    return isinstance(first, int | float | np.number) or (isinstance(first, list) and _is_number_list(first))
+
+
+def task_targets(y: Tensor, spec: DataSpec) -> Tensor:
+    """Targets in the type and shape of the task, checked against the model's outputs."""
+    if spec.task == "regression":
+        y = y[:, None] if y.ndim == 1 else y
+        _require(y.isfinite(), y, "a finite number")
+        return _with_width(y if y.is_floating_point() else y.float(), spec)
+    if spec.task in ("binary", "multilabel"):
+        _require((y >= 0) & (y <= 1), y, "from 0 to 1")
+        return _with_width(y.float(), spec) if spec.task == "multilabel" else _without_channel(y.float(), 2)
+    if spec.task == "classification" and y.shape[1:] == (spec.outputs,) and spec.outputs > 1:
+        _require(((y == 1).sum(1) == 1) & ((y != 0).sum(1) == 1), y, "a class index or a one-hot row")
+        return y.float().argmax(1)
+    y = _without_channel(y, 4 if spec.task == "segmentation" else 2)
+    classes = y.long()
+    valid = (classes == y) & (classes >= 0) & (classes < spec.outputs)
+    if spec.task == "segmentation":
+        _require(
+            valid | (classes == spec.ignore_index), y, f"a class below {spec.outputs}, or --ignore-index"
+        )
+    else:
+        _require(valid, y, f"a class from 0 to {spec.outputs - 1}; --num-classes makes a new head")
+    return classes
+
+
+def _without_channel(y: Tensor, ndim: int) -> Tensor:
+    return y.squeeze(1) if y.ndim == ndim else y
+
+
+def _with_width(y: Tensor, spec: DataSpec) -> Tensor:
+    if y.ndim <= 2 and y.shape[1:] != (spec.outputs,):
+        raise UQError(
+            f"The targets have shape {list(y.shape)}, but the model has {spec.outputs} outputs.",
+            "Give one target column for each output (--target).",
+        )
+    return y
+
+
+def _require(valid: Tensor, y: Tensor, wanted: str) -> None:
+    if not valid.all():
+        place = tuple((~valid).nonzero()[0].tolist())
+        raise UQError(f"Example {place[0]} has the target {y[place].tolist()}.", f"It must be {wanted}.")
