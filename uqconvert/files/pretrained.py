@@ -1,0 +1,164 @@
+"""Published models: a timm or torchvision name, a hub repository, or a folder with a config.json."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+from torchvision import models
+
+from uqconvert.architectures import describe_network, remember
+from uqconvert.errors import UQError, brief
+from uqconvert.files.keys import some
+from uqconvert.libraries import transformers_models
+from uqconvert.messages import warn
+
+_DOWNLOAD_REMEDY = "Check the name and the connection, or pass a checkpoint file."
+_FOLDER_REMEDY = "Check that the folder is complete."
+
+
+def from_timm(name: str) -> nn.Module:
+    if not timm.is_model_pretrained(name):
+        raise UQError(
+            f"timm has no pretrained weights for {name}.", f"Pass a checkpoint, with --arch {name}."
+        )
+    with _loading(name, _DOWNLOAD_REMEDY):
+        return timm.create_model(name, pretrained=True)
+
+
+def from_torchvision(name: str) -> nn.Module:
+    with _loading(f"torchvision:{name}", _DOWNLOAD_REMEDY):
+        return models.get_model(name, weights="DEFAULT")
+
+
+def from_hub(repository: str) -> nn.Module:
+    """`repository` is owner/name, with an optional @revision."""
+    from huggingface_hub import hf_hub_download
+
+    name, _, revision = repository.partition("@")
+    with _loading(f"hf-hub:{repository}", _DOWNLOAD_REMEDY):
+        config = _read_config(Path(hf_hub_download(name, "config.json", revision=revision or None)))
+        if _is_timm(config):
+            return timm.create_model(f"hf-hub:{repository}", pretrained=True)
+        return _from_transformers(name, config, revision=revision or None)
+
+
+def from_folder(folder: Path) -> nn.Module:
+    if not (folder / "config.json").is_file():
+        raise UQError(
+            f"{folder} is a folder with no config.json.",
+            "Pass a checkpoint file, or a folder written by save_pretrained.",
+        )
+    with _loading(str(folder), _FOLDER_REMEDY):
+        config = _read_config(folder / "config.json")
+        if _is_timm(config):
+            return timm.create_model(f"local-dir:{folder}", pretrained=True)
+        return _from_transformers(str(folder), config, local_files_only=True)
+
+
+def is_weights_of_folder(path: Path) -> bool:
+    """Whether `path` is the file that timm or transformers would load from its folder."""
+    present = [name for name in ("model.safetensors", "pytorch_model.bin") if path.with_name(name).is_file()]
+    if present[:1] != [path.name]:
+        return False
+    try:
+        config = _read_config(path.with_name("config.json"))
+    except (OSError, ValueError):
+        return False
+    return "pretrained_cfg" in config or "model_type" in config
+
+
+@contextmanager
+def _loading(what: str, remedy: str) -> Iterator[None]:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    except UQError:
+        raise
+    except Exception as error:  # The hub client, its HTTP library and each loader have their own kinds.
+        raise UQError(f"{what} cannot be loaded: {brief(error)}.", remedy) from error
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"its config.json is not valid JSON ({error})") from error
+    if not isinstance(config, dict):
+        raise ValueError("its config.json is not a JSON object")
+    return config
+
+
+def _is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config and "model_type" not in config
+
+
+def _from_transformers(source: str, config: dict[str, Any], **where: Any) -> nn.Module:
+    cls = _transformers_class(source, config)
+    with _quiet_transformers():
+        # Mismatched sizes are let through only to be named below.
+        net, report = cls.from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **where
+        )
+        data = _image_preprocessing(source, net, where)
+    _check_report(source, cls.__name__, report)
+    remember(net, describe_network(net), data)
+    return net
+
+
+def _transformers_class(source: str, config: dict[str, Any]) -> Any:
+    for key, value in transformers_models.settings(config):
+        if transformers_models.names_a_kernel(key, value):
+            raise UQError(
+                f"The config of {source} sets {key} to {value!r:.60}, which could fetch code.",
+                "Remove that setting, or load the model yourself and call uqconvert.convert.",
+            )
+    if not config.get("architectures"):
+        raise UQError(
+            f"The config of {source} names no model class.",
+            "Load the model yourself and call uqconvert.convert.",
+        )
+    return transformers_models.model_class(config["architectures"][0])
+
+
+def _check_report(source: str, class_name: str, report: dict[str, Any]) -> None:
+    faults = {
+        "missing": report["missing_keys"],
+        "wrong shape": [key for key, *_ in report["mismatched_keys"]],
+    }
+    if found := "; ".join(f"{kind}: {some(sorted(keys))}" for kind, keys in faults.items() if keys):
+        raise UQError(f"The weights of {source} do not fit {class_name}: {found}.", _FOLDER_REMEDY)
+    if unused := sorted(report["unexpected_keys"]):
+        warn(f"{source} holds weights that {class_name} does not use: {some(unused)}.")
+
+
+def _image_preprocessing(source: str, net: Any, where: dict[str, Any]) -> dict[str, Any] | None:
+    if net.main_input_name != "pixel_values":
+        return None
+    loader = transformers_models.library().AutoImageProcessor
+    try:
+        processor = loader.from_pretrained(source, trust_remote_code=False, **where)
+    except (OSError, ValueError) as error:
+        warn(
+            f"The preprocessing of {source} is unknown, as it has no usable image processor ({brief(error, 80)})."
+        )
+        return None
+    return transformers_models.processor_data_config(
+        processor.to_dict(), getattr(net.config, "num_channels", 3)
+    )
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its loading report would repeat ours at length."""
+    logging = transformers_models.library().logging
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)

@@ -1,0 +1,1 @@
+"""What uqconvert knows about timm, torchvision and transformers: one file for each."""

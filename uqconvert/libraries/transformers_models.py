@@ -1,0 +1,180 @@
+"""Hugging Face transformers, an optional extra: nothing here imports it before it is needed."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from uqconvert.errors import UQError
+from uqconvert.libraries import options as valid
+from uqconvert.libraries import timm_models
+from uqconvert.libraries.skeleton import Watcher, on_meta
+from uqconvert.limits import MAX_MANIFEST_DEPTH
+
+MAX_LAYERS = 1024
+_LAYER_COUNT = re.compile(r"(layers?|depths?|blocks|stages?|experts|repeats)(_per_\w+)?$")
+# Settings that fetch or import code, or that pass arbitrary arguments on to another library.
+_UNSAFE = re.compile(
+    r"auto_map|custom_pipelines|trust_remote_code|quantization_config|use_kernels|kernel_config"
+    r"|use_pretrained_backbone|backbone_kwargs|timm\w*_kwargs|model_args|checkpoint_path|_.*"
+)
+_BUILT_IN_IMPLEMENTATIONS = (None, "eager", "sdpa")
+_PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+
+
+def library() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise UQError(
+            "This is a transformers model, and transformers is not installed.",
+            "Install it with: pip install 'uqconvert[transformers]'",
+        ) from error
+    return transformers
+
+
+def model_class(name: str) -> Any:
+    transformers = library()
+    # Look before touching the attribute: the package imports a module for whichever name is asked for.
+    is_model = "models" in transformers._class_to_module.get(name, "").split(".")
+    found = getattr(transformers, name, None) if is_model else None
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise valid.refusal(f"transformers {transformers.__version__} has no model class {name!r:.80}.")
+    return found
+
+
+def check(name: str, options: dict[str, Any]) -> None:
+    valid.check_options("transformers", options, {"config": lambda value: isinstance(value, dict)})
+    if "config" not in options or not name.isidentifier():
+        raise valid.refusal("A transformers architecture needs a class name and a config.")
+    for key, value in settings(options["config"]):
+        if problem := _problem(key, value):
+            raise valid.refusal(f"The transformers config sets {key!r:.60} to {value!r:.60}, {problem}.")
+
+
+def settings(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Every value in a nested config, with the key it stands under."""
+    if depth > MAX_MANIFEST_DEPTH:
+        raise valid.refusal(f"The transformers config is nested over {MAX_MANIFEST_DEPTH} levels deep.")
+    yield key, value
+    if isinstance(value, dict) and key != "label2id":
+        for inner_key, inner in value.items():
+            yield from settings(inner, str(inner_key), depth + 1)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from settings(inner, key, depth + 1)
+
+
+def names_a_kernel(key: str, value: Any) -> bool:
+    return bool(re.search("(attn|experts)_implementation", key)) and value not in _BUILT_IN_IMPLEMENTATIONS
+
+
+def create(name: str, options: dict[str, Any]) -> nn.Module:
+    cls = model_class(name)
+    with _hub_offline():
+        return cls(cls.config_class.from_dict(copy.deepcopy(options["config"])))
+
+
+def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None) -> nn.Module:
+    model_class(name)  # Modules must not be imported on the meta device.
+    with on_meta(watcher):
+        return create(name, options)
+
+
+def describe(net: Any) -> tuple[str, dict[str, Any]] | None:
+    if not type(net).__module__.startswith("transformers.models.") or not _config(net):
+        return None
+    config = json.loads(json.dumps(net.config.to_dict(), default=str), object_hook=_without_provenance)
+    return type(net).__name__, {"config": config}
+
+
+def data_config(net: nn.Module) -> dict[str, Any] | None:
+    size = getattr(_config(net), "image_size", None)
+    if not valid.is_image_size(size):
+        return None
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    return {"input_size": (getattr(_config(net), "num_channels", 3), *sides)}
+
+
+def processor_data_config(processor: dict[str, Any], channels: int) -> dict[str, Any] | None:
+    """An image processor's settings, in timm's terms."""
+    geometry = _geometry(processor)
+    if geometry is None:
+        return None
+    sides, crop_pct, crop_mode = geometry
+    normalises = processor.get("do_normalize")
+    # timm's statistics apply to pixels in [0, 1], whatever the processor scales them to.
+    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
+    mean, std = (processor["image_mean"], processor["image_std"]) if normalises else (0.0, 1.0)
+    return {
+        "input_size": (channels, *sides),
+        "mean": _per_channel(mean, scale, channels),
+        "std": _per_channel(std, scale, channels),
+        "crop_pct": crop_pct,
+        "interpolation": _PILLOW_FILTERS[int(processor.get("resample", 2))],
+        "crop_mode": crop_mode,
+    }
+
+
+def class_names(net: nn.Module) -> tuple[str, ...] | None:
+    labels = getattr(_config(net), "id2label", None) or {}
+    names = tuple(str(labels[index]) for index in sorted(labels, key=int))
+    return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
+
+
+def _config(net: nn.Module) -> Any:
+    config = getattr(net, "config", None)
+    return config if hasattr(config, "model_type") else None
+
+
+def _problem(key: str, value: Any) -> str | None:
+    if (value and _UNSAFE.fullmatch(key)) or names_a_kernel(key, value):
+        return "which could fetch or run code"
+    if key in ("backbone", "architecture") and isinstance(value, str) and not timm_models.is_name(value):
+        return "which would be downloaded"
+    limit = valid.MAX_CLASSES if key == "num_labels" else MAX_LAYERS if _LAYER_COUNT.search(key) else None
+    if limit and isinstance(value, int | float) and value > limit:
+        return f"past the limit of {limit:,}"
+    return None
+
+
+def _without_provenance(config: dict[str, Any]) -> dict[str, Any]:
+    """Drops where a config came from: it is no part of the architecture, and may be a private path."""
+    return {key: value for key, value in config.items() if key not in ("_name_or_path", "_commit_hash")}
+
+
+@contextmanager
+def _hub_offline() -> Iterator[None]:
+    """Some configs fetch a default part from the hub when the file leaves it out."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def _geometry(processor: dict[str, Any]) -> tuple[tuple[int, int], float, str] | None:
+    size, crop = processor.get("size") or {}, processor.get("crop_size") or {}
+    edge = size.get("shortest_edge")
+    if not edge and not size.get("height"):
+        return None
+    if processor.get("do_center_crop") and crop.get("height"):
+        crop_pct = crop["height"] / (edge or size["height"])
+        return (crop["height"], crop["width"]), crop_pct, "center" if edge else "squash"
+    if not edge:
+        return (size["height"], size["width"]), 1.0, "squash"
+    if processor.get("crop_pct") and edge >= 384:  # ConvNeXt's processor stops cropping at this size.
+        return (edge, edge), 1.0, "squash"
+    return (edge, edge), processor.get("crop_pct") or 1.0, "center"
+
+
+def _per_channel(values: Any, scale: float, channels: int) -> tuple[float, ...]:
+    return tuple(
+        value / scale for value in (values if isinstance(values, list | tuple) else [values] * channels)
+    )
