@@ -117,26 +117,30 @@ class IndexedData(Data):
         return subset
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
-        if not 0 < fraction < 1 or self.size < 2:
-            raise UQError(
-                f"Cannot hold out {fraction:g} of {self.size} examples.",
-                "Give at least 2 examples and a fraction between 0 and 1, or separate data with --val.",
-            )
-        generator = torch.Generator().manual_seed(seed)
-        order = torch.randperm(self.size, generator=generator)
-        if self._strata is not None:
-            order = order[self._strata[self._rows[order]].argsort(stable=True)]
-        # Even steps through examples grouped by class give every class its share.
-        count = min(max(round(fraction * self.size), 1), self.size - 1)
-        offset = torch.randint(self.size, (), generator=generator)
-        held = torch.zeros(self.size, dtype=torch.bool)
-        held[order[(torch.arange(count) * self.size + offset) // count]] = True
+        held = held_out(self.size, fraction, seed, None if self._strata is None else self._strata[self._rows])
         return self.take((~held).nonzero()[:, 0]), self.take(held.nonzero()[:, 0])
 
     def _batch_rows(self, how: Pass, generator: torch.Generator) -> Sequence[Tensor]:
         rows = self._rows[torch.randperm(self.size, generator=generator)] if how.shuffle else self._rows
         full = count_batches(self.size, how.batch_size) - 1
         return rows.split([how.batch_size] * full + [self.size - full * how.batch_size])
+
+
+def held_out(size: int, fraction: float, seed: int, classes: Tensor | None = None) -> Tensor:
+    """Which of `size` examples to hold out, as a mask."""
+    if not 0 < fraction < 1 or size < 2:
+        raise UQError(
+            f"Cannot hold out {fraction:g} of {size} examples.",
+            "Give at least 2 examples and a fraction between 0 and 1, or separate data with --val.",
+        )
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(size, generator=generator)
+    if classes is not None:
+        order = order[classes[order].argsort(stable=True)]
+    # Even steps through examples grouped by class give every class its share.
+    count = min(max(round(fraction * size), 1), size - 1)
+    steps = (torch.arange(count) * size + torch.randint(size, (), generator=generator)) // count
+    return torch.zeros(size, dtype=torch.bool).index_fill_(0, order[steps], True)
 
 
 def count_batches(size: int, batch_size: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import count, islice
+from itertools import compress, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from uqconvert.data.base import (
     IndexedData,
     Pass,
     count_batches,
+    held_out,
     no_examples,
 )
 from uqconvert.data.image_data import image_preprocessing, resize_mask
@@ -154,6 +155,15 @@ class BatchedData(_StreamedData):
     def batch_count(self, batch_size: int) -> int | None:
         return _length(self._source)
 
+    def hold_out(self, fraction: float, seed: int) -> tuple[Data, Data]:
+        batches = list(map(_as_batch, self._source)) if isinstance(self._source, list | tuple) else []
+        if len({tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}) < 2:
+            return super().hold_out(fraction, seed)
+        # Batches that were padded to different lengths cannot be mixed, so they are held out whole.
+        held = held_out(len(batches), fraction, seed).tolist()
+        rest = [batch for batch, is_held in zip(batches, held, strict=True) if not is_held]
+        return BatchedData(rest, self._spec), BatchedData(list(compress(batches, held)), self._spec)
+
     def _read(self, how: Pass) -> Iterator[Batch]:
         return _seeded_steps(lambda: map(_as_batch, self._source), how.seed)
 
@@ -183,9 +193,7 @@ class LoaderData(BatchedData):
     @cached_property
     def _indexed(self) -> IndexedData:
         if isinstance(self._loader.sampler, WeightedRandomSampler) or self._loader.batch_size is None:
-            warn(
-                "Parts of this DataLoader are read without its sampler. Give separate validation data to keep it."
-            )
+            warn("Splitting or resampling this DataLoader leaves out its sampler: all examples count alike.")
         return DatasetData(self._loader.dataset, self._spec, self._loader).take(self._rows)
 
 

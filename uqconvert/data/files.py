@@ -14,7 +14,7 @@ from uqconvert.data.base import Data, DataSpec
 from uqconvert.data.classes import map_classes
 from uqconvert.data.image_data import ImageData, read_mask
 from uqconvert.data.images import UnreadableImage, is_image_name
-from uqconvert.data.label_files import LabelFile, as_label_file, class_labels, multiple_labels
+from uqconvert.data.label_files import LabelFile, as_label_file, class_labels, class_names_in, multiple_labels
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import ImagePreprocessing, TablePreprocessing
 from uqconvert.data.tables import Table, read_grid, with_header
@@ -75,7 +75,7 @@ def _count_in_csv(path: Path, target: Sequence[str], several: bool) -> int:
     columns = listed.label_columns(target, several) if listed else target
     if not columns:
         return 0
-    return len(multiple_labels(table, columns)[0] if several else set(class_labels(table, columns[0])))
+    return len(multiple_labels(table, columns)[0] if several else class_names_in(table, columns[0]))
 
 
 def _count_in_masks(masks: list[Path], ignore_index: int) -> int:
@@ -141,7 +141,7 @@ def _open_label_file(whole: LabelFile, spec: DataSpec, split: str) -> Data:
 def _column_targets(
     table: Table, columns: Sequence[str], spec: DataSpec, whole: Table
 ) -> tuple[Tensor, DataSpec]:
-    """The targets of `table`'s rows, and the spec with its class names. `whole` has the rows of all splits."""
+    """The targets of `table`'s rows, and the spec with its class names. `whole` has every split."""
     if spec.task == "segmentation":
         raise UQError(f"{table.source} cannot hold masks.", "Give a folder with images/ and masks/ in it.")
     if spec.task == "regression":
@@ -150,7 +150,7 @@ def _column_targets(
         return _multilabel_targets(table, columns, spec, whole)
     if len(columns) > 1:
         raise UQError(f"{len(columns)} target columns were named.", "Name one, or give --task multilabel.")
-    wider = [set(whole.texts(columns[0], allow_empty=True)) - {""}]
+    wider = [class_names_in(whole, columns[0])]
     return _class_targets(class_labels(table, columns[0]), spec, table.source, wider)
 
 

@@ -120,7 +120,8 @@ class _Files:
         classes, ignored = self.spec.classes, self.spec.ignore_index
         if unknown := [value for value in values if not 0 <= value < classes and value != ignored]:
             raise UQError(
-                f"{path} holds {listing(unknown)}, but the classes are 0 to {classes - 1} and {ignored} is ignored.",
+                f"{path} holds {listing(unknown)}, but the classes are 0 to {classes - 1} "
+                f"and {ignored} is ignored.",
                 f"If {unknown[0]} marks unlabelled pixels, give --ignore-index {unknown[0]}.",
             )
         self.mask_values.update(values)

@@ -14,7 +14,8 @@ from uqconvert.data.tables import Table, with_header
 from uqconvert.errors import UQError
 
 _LABEL_HEADERS = ("label", "labels", "class", "classes", "class name", "target", "category", "tags", "y")
-_MISSING = ("n/a", "#n/a", "nan", "null", "na", "-", "?")
+_PATH_HEADERS = ("path", "file", "filename", "file name", "filepath", "image", "image path", "img")
+_MISSING = ("n/a", "#n/a", "nan", "null", "na")
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,15 @@ def as_label_file(path: Path, grid: Table) -> LabelFile | None:
     first, column = int(is_image.any(axis=1).argmax()), int(is_image.sum(axis=0).argmax())
     if 2 * is_image[first:, column].sum() <= len(is_image) - first:
         return None
-    filled = (grid.cells.head(200) != "").to_numpy()
-    if first and filled[first - 1, column] and filled[first - 1].sum() >= min(2, filled[first].sum()):
-        name = grid.cells.iat[first - 1, column]
-        table = with_header(replace(grid, cells=grid.cells.iloc[first - 1 :]), [name])
-        return LabelFile(path, table, name)
-    return LabelFile(path, replace(grid, cells=grid.cells.iloc[first:]), grid.columns[column])
+    *above, row = grid.cells.head(first + 1).to_numpy().tolist()
+    needed = min(2, sum(map(bool, row)))
+    headers = [i for i, cells in enumerate(above) if cells[column] and sum(map(bool, cells)) >= needed]
+    if not headers:
+        return LabelFile(path, replace(grid, cells=grid.cells.iloc[first:]), grid.columns[column])
+    known = [i for i in headers if {*_PATH_HEADERS, *_LABEL_HEADERS} & set(map(plain, above[i]))]
+    at = (known or headers)[-1]
+    name = above[at][column]
+    return LabelFile(path, with_header(replace(grid, cells=grid.cells.iloc[at:]), [name]), name)
 
 
 def class_labels(table: Table, column: str) -> list[str]:
@@ -83,10 +87,15 @@ def class_labels(table: Table, column: str) -> list[str]:
         if text.casefold() in _MISSING:
             raise UQError(
                 f"{table.source}, row {row}, column {column!r}, holds {text!r}, which marks a missing label.",
-                "Fill it, or remove the row.",
+                "Fill it, remove the row, or give the class another name.",
             )
     spelling = _one_spelling(texts)
     return [spelling[text] for text in texts]
+
+
+def class_names_in(table: Table, column: str) -> set[str]:
+    """The classes of a column, whose rows may include an unlabelled split."""
+    return set(_one_spelling(table.texts(column, allow_empty=True)).values()) - {""}
 
 
 def multiple_labels(table: Table, columns: Sequence[str]) -> tuple[list[str], np.ndarray]:

@@ -68,7 +68,10 @@ class ImagePreprocessing:
         zoom = max(width / image.width, height / image.height) / self.crop_pct
         if self.crop_mode == "center" and image.width * image.height * zoom**2 > MAX_IMAGE_PIXELS:
             raise UnreadableImage(name, f"resizing it would take over {MAX_IMAGE_PIXELS:,} pixels")
-        return _resize_and_crop(self)(image).contiguous()
+        try:
+            return _resize_and_crop(self)(image).contiguous()
+        except ValueError as error:  # A sliver shrinks to no pixels at all.
+            raise UnreadableImage(name, brief(error)) from error
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 pixels, of one image or a batch, as the model's input."""

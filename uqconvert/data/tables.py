@@ -14,12 +14,16 @@ import numpy as np
 from uqconvert.data.names import listing, plain
 from uqconvert.data.text import read_text
 from uqconvert.errors import UQError, brief
+from uqconvert.messages import note
 
 # A tie goes to the earlier one: commas and spaces also occur inside cells.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _SAMPLE_ROWS = 200
 _ROW_INDEX_HEADER = re.compile(r"(Unnamed: \d+)?")
-_NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+_ACCOUNTING_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")
+_TO_ASCII = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ") | {
+    full_width: full_width - 0xFEE0 for full_width in range(0xFF01, 0xFF5F)
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Table:
 
     def texts(self, name: str, allow_empty: bool = False) -> list[str]:
         column = self.position(name)
-        texts = self.cells.iloc[:, column].fillna("").astype(str).tolist()
+        texts = self.cells.iloc[:, column].astype(object).fillna("").astype(str).tolist()
         if not allow_empty and "" in texts:
             raise UQError(f"{self._place(texts.index(''), column)} is empty.", "Fill it, or remove the row.")
         return texts
@@ -80,7 +84,8 @@ class Table:
     def _local_numbers(self, columns: list[int]) -> np.ndarray:
         """Read each cell with a decimal point and with a decimal comma. The other cells settle a conflict."""
         cells = self.cells.iloc[:, columns].to_numpy()
-        point, comma = _parse(cells, mark=".", group=","), _parse(cells, mark=",", group=".")
+        texts = list(map(_ascii, cells.flat))
+        point, comma = (_parse(texts, mark, group).reshape(cells.shape) for mark, group in (".,", ",."))
         only_point, only_comma = ~np.isnan(point) & np.isnan(comma), np.isnan(point) & ~np.isnan(comma)
         conflicts = np.argwhere((point != comma) & ~np.isnan(point) & ~np.isnan(comma))
         if len(conflicts) and only_point.any() == only_comma.any():
@@ -118,7 +123,7 @@ def frame_table(frame: Any) -> Table:
 
 def read_grid(path: Path) -> Table:
     """Every row and column that is not blank, as text, with no header chosen yet."""
-    text = read_text(path)
+    text = re.sub(r"(?m)^```\w*$", "", read_text(path))  # The fence of a table pasted from Markdown.
     if not text.strip():
         raise UQError(f"{path} is empty.", "Give a CSV file with a header and rows.")
     declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
@@ -143,10 +148,13 @@ def with_header(grid: Table, expected: Sequence[str] = ()) -> Table:
     for column in [column for column in header.index[1:] if not header[column]]:
         for row in body.index[body[column] != ""][:1]:
             raise UQError(
-                f"{grid.source}, row {row}, has {body.at[row, column]!r} in column {column + 1}, which has no name.",
+                f"{grid.source}, row {row}, has {body.at[row, column]!r} in column {column + 1}, "
+                "which has no name.",
                 f"Name the column in row {header.name}, or quote cells that contain {grid.delimiter!r}.",
             )
     named = [column for column in header.index if not _ROW_INDEX_HEADER.fullmatch(header[column])]
+    if header.index[0] not in named:
+        note(f"The first column of {grid.source} has no name, and was left out as a row index.")
     return replace(grid, columns=tuple(header[named]), cells=body[named])
 
 
@@ -200,11 +208,16 @@ def _split(text: str, delimiter: str, path: Path) -> Any:
         raise UQError(f"{path} is not valid CSV: {brief(error)}.", "Look for an unclosed quote.") from error
 
 
-def _parse(cells: np.ndarray, mark: str, group: str) -> np.ndarray:
+def _parse(texts: list[str], mark: str, group: str) -> np.ndarray:
     """The cells as numbers under one convention, with NaN where it does not fit."""
-    number = re.compile(_NUMBER.format(mark=mark, group=group))
-    spelling = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
-    digits = str.maketrans(mark, ".", f"{group} '\u2019")
-    texts = (str(cell).strip().translate(spelling) for cell in cells.flat)
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)"
+    number = re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?")
+    digits = str.maketrans(mark, ".", f"{group} '")
     values = [float(text.translate(digits)) if number.fullmatch(text) else np.nan for text in texts]
-    return np.array(values).reshape(cells.shape)
+    return np.array(values)
+
+
+def _ascii(cell: object) -> str:
+    text = str(cell).strip()
+    text = text if text.isascii() else text.translate(_TO_ASCII)
+    return _ACCOUNTING_NEGATIVE.sub(r"-\1\2", text) if text.endswith((")", "-")) else text
