@@ -1,0 +1,88 @@
+"""Copies of a network that never share state with the user's own."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from uqconvert.errors import UQError, brief
+from uqconvert.graph.layers import kind_of
+
+
+def unwrapped(net: nn.Module) -> nn.Module:
+    """The network inside DataParallel and `torch.compile` wrappers."""
+    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(net.module)
+    inner = net._modules.get("_orig_mod")
+    return net if inner is None else unwrapped(inner)
+
+
+def working_copy(source: nn.Module) -> nn.Module:
+    """A copy in eval mode that computes the same function from plain weights."""
+    if not isinstance(source, nn.Module) or isinstance(source, torch.jit.ScriptModule):
+        raise UQError(
+            f"A {type(source).__name__} cannot be converted.",
+            "Pass the torch.nn.Module, not TorchScript, a state dict or a path.",
+        )
+    try:
+        net = _deep_copy(unwrapped(source), {}).eval()
+    except (TypeError, RuntimeError) as error:
+        raise UQError(
+            f"The network cannot be copied: {brief(error)}.", "Remove the attribute that copy.deepcopy refuses."
+        ) from error
+    for module in list(net.modules()):
+        _bake_weights(module)
+        _disable_shortcuts(module)
+        for name, child in module._modules.items():
+            module._modules[name] = None if child is None else unwrapped(child)
+    net.zero_grad(set_to_none=True)
+    # A bare layer gets a parent, so that it has a path and can be replaced.
+    return nn.Sequential(net).eval() if kind_of(net) else net
+
+
+def scratch_copy(net: nn.Module) -> nn.Module:
+    """A cheap copy that shares the parameters, for runs whose side effects must not last."""
+    return _deep_copy(net, {id(parameter): parameter for parameter in net.parameters()})
+
+
+def _deep_copy(net: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    for module in net.modules():
+        for value in (*vars(module).values(), *module._parameters.values(), *module._buffers.values()):
+            # deepcopy refuses computed tensors, such as the weight that weight_norm keeps.
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(net, memo)
+
+
+def _bake_weights(module: nn.Module) -> None:
+    """Turn weight norm, spectral norm, pruning and parametrisations into the weights they give."""
+    for hook in list(module._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(module, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(module, hook.name)
+        elif isinstance(hook, prune.BasePruningMethod):
+            prune.remove(module, hook._tensor_name)
+    if parametrize.is_parametrized(module):
+        # remove_parametrizations edits a class that this copy shares with the source.
+        values = {name: getattr(module, name).detach().clone() for name in module.get_submodule("parametrizations")._modules}
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module._modules["parametrizations"]
+        for name, value in values.items():
+            module.register_parameter(name, nn.Parameter(value))
+
+
+def _disable_shortcuts(module: nn.Module) -> None:
+    """Switch off the paths that would skip a converted layer, or run it again under another draw."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0
+    if isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
+    for flag in ("grad_checkpointing", "gradient_checkpointing", "memory_efficient"):
+        if vars(module).get(flag) is True:
+            setattr(module, flag, False)
+    module._compiled_call_impl = None

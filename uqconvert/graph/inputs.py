@@ -1,0 +1,125 @@
+"""One type for whatever a network is called with, and the choice of its main output."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from uqconvert.errors import UQError
+
+_OUTPUT_KEYS = ("logits", "out", "output", "prediction")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call. The first tensor's first axis is the batch."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, x: Any) -> "Inputs":
+        """A tuple or list is several arguments, and a mapping is keyword arguments."""
+        if isinstance(x, Inputs):
+            return x
+        if isinstance(x, Mapping):
+            inputs = cls((), {key: _from_numpy(value) for key, value in x.items()})
+        else:
+            inputs = cls(tuple(map(_from_numpy, x if isinstance(x, tuple | list) else [x])))
+        if not inputs.tensors() or inputs.tensors()[0].ndim == 0:
+            raise UQError(
+                f"The input, a {type(x).__name__}, holds no batch of tensors.",
+                "Pass a tensor, a tuple or a dict; model.preprocess(image)[None] makes one from an image.",
+            )
+        return inputs
+
+    def leaves(self) -> list[Any]:
+        if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor):
+            return [self.args[0]]
+        return pytree.tree_leaves((self.args, self.kwargs))
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
+
+    def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
+        if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor):
+            return Inputs((function(self.args[0]),))
+        return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.tensors()[0])
+
+    def rows(self, index: slice | Tensor) -> "Inputs":
+        """Select rows of the batch. Tensors that have no batch axis stay whole."""
+        size = self.batch_size
+        return self.map(lambda t: t[index] if t.ndim and len(t) == size else t)
+
+    def resized(self, batch_size: int) -> "Inputs":
+        return self.rows(torch.arange(batch_size) % self.batch_size)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Inputs":
+        return self.map(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype))
+
+    def signature(self) -> Hashable:
+        """All that a trace takes for granted about these inputs."""
+        leaves = (
+            (leaf.ndim, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else repr(leaf)
+            for leaf in self.leaves()
+        )
+        return len(self.args), tuple(self.kwargs), tuple(leaves)
+
+    def call(self, net: Callable[..., Any]) -> Any:
+        """The main output of `net`. It gets copies, since a network may write to its input."""
+        copies = self.map(Tensor.clone)
+        return main_output(net(*copies.args, **copies.kwargs))
+
+
+def _from_numpy(value: Any) -> Any:
+    return torch.tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor | torch.fx.Proxy)
+
+
+def _main_key(output: Any) -> Any:
+    keys = list(output) if isinstance(output, Mapping) else list(range(len(output)))
+    named = [key for key in _OUTPUT_KEYS if key in keys]
+    usable = [key for key in keys if output[key] is not None and getattr(output[key], "ndim", 1) > 0]
+    return (named or usable or [None])[0]
+
+
+def main_output(output: Any) -> Any:
+    """The tensor that the uncertainty is about: `logits` or `out` by name, or else the first."""
+    if _is_tensor(output):
+        return output
+    if isinstance(output, Mapping | tuple | list) and (key := _main_key(output)) is not None:
+        return main_output(output[key])
+    for name in _OUTPUT_KEYS:
+        if _is_tensor(getattr(output, name, None)):
+            return getattr(output, name)
+    raise UQError(
+        f"The network returns a {type(output).__name__} with no tensor of predictions.",
+        "Wrap it in a module that returns its logits.",
+    )
+
+
+def with_main_output(output: Any, value: Tensor) -> Any:
+    """`output`, with `value` where its main output was."""
+    if isinstance(output, Tensor):
+        return value
+    if isinstance(output, dict | list):
+        key = _main_key(output)
+        output[key] = with_main_output(output[key], value)
+    elif isinstance(output, tuple):
+        items = with_main_output(list(output), value)
+        return type(output)(*items) if hasattr(output, "_fields") else tuple(items)
+    else:
+        name = next(name for name in _OUTPUT_KEYS if _is_tensor(getattr(output, name, None)))
+        object.__setattr__(output, name, value)
+    return output

@@ -1,0 +1,95 @@
+"""The two ways to change a network: replace a module for good, or its tensors for one pass."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+Slot = tuple[nn.Module, str]
+_MISSING = object()
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(ancestor + ".")
+
+
+class Wrapper(nn.Module):
+    """Stands where `inner` stood. A parent that reads the old layer's attributes still finds them."""
+
+    inner: nn.Module
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+        self.training = inner.training
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "inner" or name.startswith("_"):
+                raise
+            return getattr(self.inner, name)
+
+
+def module_at(net: nn.Module, path: str) -> nn.Module:
+    """The source's module at a plan's path, looking through wrappers."""
+    module = net
+    for name in filter(None, path.split(".")):
+        while isinstance(module, Wrapper) and name not in module._modules:
+            module = module.inner
+        module = module.get_submodule(name)
+    while isinstance(module, Wrapper):
+        module = module.inner
+    return module
+
+
+def replace_module(net: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Put `new` everywhere that `old` is registered, so that a layer used twice stays shared."""
+    for parent in list(net.modules()):
+        for name, child in parent._modules.items():
+            if child is old and parent is not new:
+                parent._modules[name] = new
+
+
+def slots_of(net: nn.Module, names: Iterable[str]) -> dict[str, list[Slot]]:
+    """Every place that holds each named tensor: more than one if it is tied."""
+    holders: dict[int, list[Slot]] = {}
+    for module in net.modules():
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                holders.setdefault(id(tensor), []).append((module, attribute))
+    slots = {}
+    for name in names:
+        path, _, attribute = name.rpartition(".")
+        module = module_at(net, path)
+        slots[name] = holders.get(id(getattr(module, attribute)), [(module, attribute)])
+    return slots
+
+
+def tensor_at(net: nn.Module, name: str) -> Tensor:
+    path, _, attribute = name.rpartition(".")
+    return getattr(module_at(net, path), attribute)
+
+
+@contextmanager
+def substituted(values: Iterable[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+    """Give modules other attributes for a while. A parent that reads `child.weight` sees them too."""
+    undo = []
+    try:
+        for module, name, value in values:
+            # An instance attribute hides the parameter of that name, which stays registered.
+            undo.append((vars(module), name, vars(module).get(name, _MISSING)))
+            vars(module)[name] = value
+        yield
+    finally:
+        for attributes, name, value in reversed(undo):
+            if value is _MISSING:
+                del attributes[name]
+            else:
+                attributes[name] = value
