@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
-from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from reprlib import repr as short
@@ -204,7 +203,7 @@ def _known(settings: dict[str, Any], kind: type) -> dict[str, Any]:
 def _input_size(value: Any, channels: int) -> tuple[int, int, int]:
     sides = _as_tuple(value)
     if not 1 <= len(sides) <= 3 or not all(
-        _is_number(n) and isinstance(n, Integral) and n > 0 for n in sides
+        _is_number(n) and isinstance(n, int | np.integer) and n > 0 for n in sides
     ):
         raise _invalid("input_size", value, "SIDE, HEIGHT,WIDTH or CHANNELS,HEIGHT,WIDTH, in whole numbers")
     size = {1: (channels, *sides, *sides), 2: (channels, *sides), 3: sides}[len(sides)]
@@ -245,7 +244,8 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _is_number(value: Any) -> bool:
-    return not isinstance(value, bool) and isinstance(value, Real) and bool(abs(value) <= _FLOAT32.max)
+    number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    return number and bool(abs(value) <= _FLOAT32.max)
 
 
 def _invalid(name: str, value: Any, wanted: str) -> UQError:
