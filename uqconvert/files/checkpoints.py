@@ -77,7 +77,7 @@ def _search(value: Any, path: tuple[str, ...]) -> Iterator[Weights]:
         where, layers = ".".join(path), frozenset(map(str, getattr(value, "_metadata", None) or ()))
         yield Weights(where, tensors, bool(_AVERAGED.search(where)), layers, module)
     for key, item in named.items():
-        if not _TRAINING_STATE.search(key) and not is_bookkeeping(key):
+        if not _TRAINING_STATE.search(key) and ("model" in key or not is_bookkeeping(key)):
             yield from _search(item, (*path, key))
 
 

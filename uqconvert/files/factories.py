@@ -46,6 +46,20 @@ def build_named(arch: str) -> nn.Module:
     return _call_factory(arch) if is_factory(arch) else named_architecture(arch).build()
 
 
+@contextmanager
+def classes_in_main(net: nn.Module | None) -> Iterator[None]:
+    """Lend `__main__` the classes of `net`: a module that a training script pickled looks for them there."""
+    main = vars(sys.modules["__main__"])
+    lent = {type(part).__name__: type(part) for part in (net.modules() if net is not None else ())}
+    lent = {name: cls for name, cls in lent.items() if name not in main}
+    main.update(lent)
+    try:
+        yield
+    finally:
+        for name in lent:
+            del main[name]
+
+
 def _call_factory(arch: str) -> nn.Module:
     file, _, name = arch.rpartition(":")
     if not file.endswith(".py") or not name:

@@ -3,10 +3,12 @@
 import argparse
 import json
 import pickle
+import pickletools
 import re
 import types
 import warnings
 import zipfile
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -157,11 +159,26 @@ def _torch_load(path: Path, weights_only: bool) -> Any:
 
 
 def _why_blocked(path: Path, message: str) -> str | None:
+    if _is_cut_short(path):  # Half of a harmless name reads as an unknown one.
+        return None
     if found := re.search(r"GLOBAL ([\w.]+) (?:was not|whose module)", message):
         return f"holds a whole pickled module or another Python object ({found[1]})"
     if "Unsupported operand" in message and (protocol := _pickle_protocol(path)) > 2:
         return f"uses pickle protocol {protocol}, which the safe reader lacks"
     return None
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Whether a file in torch's old format ends inside the four pickles that it starts with."""
+    if b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8" not in _first_bytes(path):  # That format's magic number.
+        return False
+    with path.open("rb") as file:
+        try:
+            for _ in range(4):
+                deque(pickletools.genops(file), maxlen=0)
+        except (ValueError, MemoryError):
+            return True
+    return False
 
 
 def _pickle_protocol(path: Path) -> int:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from uqconvert.errors import UQError, brief
-from uqconvert.libraries.skeleton import shapes_of
 
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 # What training code keeps beside the network. Any other stray tensor may be part of the function.
@@ -54,7 +53,8 @@ def is_bookkeeping(key: str) -> bool:
 
 def prefixes(keys: Collection[str]) -> list[str]:
     """Each prefix that all the weights share, shortest first: "", "model.", "model.net."."""
-    paths = [plain(key).split(".")[:-1] for key in keys if not is_bookkeeping(key)]
+    weights = [key for key in keys if not is_bookkeeping(key)] or keys
+    paths = [plain(key).split(".")[:-1] for key in weights]
     found = [""]
     for parts in zip(*paths, strict=False):
         if len(set(parts)) > 1:
@@ -122,13 +122,18 @@ def _compare(tensors: dict[str, Tensor], net: nn.Module, prefix: str) -> Match:
     shared = {key: tensors[key] for key in wanted if key in tensors}
     filled = {id(wanted[key]) for key in shared}  # safetensors stores a tied weight under one name only.
     missing = [key for key, own in wanted.items() if id(own) not in filled and not _is_counter(key)]
-    needed, given = shapes_of(wanted), shapes_of(shared)
-    misshapen = [
-        f"{key} is {list(given[key])}, not {list(needed[key])}"
-        for key in shared
-        if key in needed and given[key] != needed[key] and not nn.parameter.is_lazy(wanted[key])
-    ]
+    misshapen = [f"{key} is {fault}" for key in shared if (fault := _misfit(shared[key], wanted[key]))]
     return _with_extras(Match(tensors, prefix, missing, [], misshapen, []), net, wanted)
+
+
+def _misfit(given: Tensor, own: object) -> str | None:
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+        return None
+    if given.shape != own.shape:
+        return f"{list(given.shape)}, not {list(own.shape)}"
+    if isinstance(own, nn.Parameter) and own.is_floating_point() and not given.is_floating_point():
+        return f"{given.dtype}, not floating point"  # Quantised values mean nothing without their scales.
+    return None
 
 
 def _with_extras(found: Match, net: nn.Module, wanted: Collection[str]) -> Match:

@@ -143,9 +143,7 @@ def _image_preprocessing(source: str, net: Any, where: dict[str, Any]) -> dict[s
     try:
         processor = loader.from_pretrained(source, trust_remote_code=False, **where)
     except (OSError, ValueError) as error:
-        warn(
-            f"The preprocessing of {source} is unknown, as it has no usable image processor ({brief(error, 80)})."
-        )
+        warn(f"The preprocessing of {source} is unknown: no usable image processor ({brief(error, 80)}).")
         return None
     return transformers_models.processor_data_config(
         processor.to_dict(), getattr(net.config, "num_channels", 3)

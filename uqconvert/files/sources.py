@@ -11,7 +11,13 @@ from uqconvert.architectures import Architecture, data_config, describe_network,
 from uqconvert.errors import UQError
 from uqconvert.files import keys, pretrained
 from uqconvert.files.checkpoints import Checkpoint, read_checkpoint
-from uqconvert.files.factories import build_named, did_you_mean, is_factory, named_architecture
+from uqconvert.files.factories import (
+    build_named,
+    classes_in_main,
+    did_you_mean,
+    is_factory,
+    named_architecture,
+)
 from uqconvert.files.formats import is_converted
 from uqconvert.files.identify import fit, identify, mismatch
 from uqconvert.libraries import timm_models, torchvision_models
@@ -99,7 +105,8 @@ def _not_found(model: str) -> UQError:
 def _from_file(path: Path, arch: str | None, weights: str, trust_pickle: bool) -> tuple[nn.Module, str]:
     # The factory's file is imported first: a pickled module may need its classes.
     net = build_named(arch) if arch and is_factory(arch) else None
-    checkpoint = read_checkpoint(path, weights, trust_pickle)
+    with classes_in_main(net if trust_pickle else None):
+        checkpoint = read_checkpoint(path, weights, trust_pickle)
     architecture = None
     if net is not None:
         remarks = [f"from --arch {arch}", *_fill(net, checkpoint, f"--arch {arch}")]
@@ -150,7 +157,13 @@ def _adopt_hints(net: nn.Module, architecture: Architecture | None, checkpoint: 
     if (sides := stated.pop("input_size", None)) and (channels := _input_channels(net)):
         stated["input_size"] = (channels, *sides)
     remember(net, architecture, data | stated, _fitting_class_names(net, checkpoint))
-    return [f"{', '.join(stated)} from the hints in the file"] if stated else []
+    assumed = [] if data or not architecture else [_assumed_preprocessing(net, architecture)]
+    return assumed + ([f"{', '.join(stated)} from the hints in the file"] if stated else [])
+
+
+def _assumed_preprocessing(net: nn.Module, architecture: Architecture) -> str:
+    tag = getattr(net, "pretrained_cfg", {}).get("tag") or "default"
+    return f"assumed the preprocessing of {architecture.library}'s {tag} weights"
 
 
 def _input_channels(net: nn.Module) -> int | None:

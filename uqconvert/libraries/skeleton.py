@@ -112,7 +112,7 @@ class _NoInitialisation(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name.endswith(_FILLS) and isinstance(target, Tensor) and target.is_meta:
             return target
-        if self.real_ranges and func is torch.arange:
+        if self.real_ranges and func in (torch.arange, torch.tensor):
             kwargs = {**kwargs, "device": "cpu"}
         return func(*args, **kwargs)
 
