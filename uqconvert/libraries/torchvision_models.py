@@ -50,8 +50,8 @@ def create(name: str, options: dict[str, Any]) -> nn.Module:
         net = builder(weights=None, **arguments)
     if "in_chans" in options:
         path, old = _stem(net)
-        layout: Any = (old.kernel_size, old.stride, old.padding, old.dilation)
-        stem = nn.Conv2d(options["in_chans"], old.out_channels, *layout, bias=old.bias is not None)
+        layout = {key: getattr(old, key) for key in ("kernel_size", "stride", "padding", "dilation")}
+        stem = nn.Conv2d(options["in_chans"], old.out_channels, bias=old.bias is not None, **layout)
         net.set_submodule(path, stem)
     return net
 
