@@ -31,7 +31,9 @@ def progress(title: str, total: int | None, show: bool = True) -> Iterator[Calla
         from rich.console import Console
         from rich.progress import Progress
 
-        with Progress(*Progress.get_default_columns(), "{task.fields[status]}", console=Console(stderr=True)) as bar:
+        with Progress(
+            *Progress.get_default_columns(), "{task.fields[status]}", console=Console(stderr=True)
+        ) as bar:
             task = bar.add_task(title, total=total, status="")
             yield lambda status: bar.update(task, advance=1, status=status)
     else:

@@ -32,7 +32,8 @@ def working_copy(source: nn.Module) -> nn.Module:
         net = _deep_copy(unwrapped(source), {}).eval()
     except (TypeError, RuntimeError) as error:
         raise UQError(
-            f"The network cannot be copied: {brief(error)}.", "Remove the attribute that copy.deepcopy refuses."
+            f"The network cannot be copied: {brief(error)}.",
+            "Remove the attribute that copy.deepcopy refuses.",
         ) from error
     for module in list(net.modules()):
         _bake_weights(module)
@@ -69,7 +70,10 @@ def _bake_weights(module: nn.Module) -> None:
             prune.remove(module, hook._tensor_name)
     if parametrize.is_parametrized(module):
         # remove_parametrizations edits a class that this copy shares with the source.
-        values = {name: getattr(module, name).detach().clone() for name in module.get_submodule("parametrizations")._modules}
+        values = {
+            name: getattr(module, name).detach().clone()
+            for name in module.get_submodule("parametrizations")._modules
+        }
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module._modules["parametrizations"]
         for name, value in values.items():

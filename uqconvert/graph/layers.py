@@ -63,14 +63,19 @@ def is_plain_linear(module: nn.Module) -> bool:
     plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, timm_layers.Linear, timm_layers.Conv2dSame)
     transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
     return any(type(module).forward is cls.forward for cls in (*plain, *transposed)) and (
-        getattr(type(module), "_conv_forward", None) in (None, *(getattr(c, "_conv_forward", None) for c in (*plain, *transposed)))
+        getattr(type(module), "_conv_forward", None)
+        in (None, *(getattr(c, "_conv_forward", None) for c in (*plain, *transposed)))
     )
 
 
 def fused_layers(module: nn.Module) -> dict[str, nn.Module]:
     """The dropout and activation that a timm norm applies after its affine step, in order."""
     children = {name: module._modules.get(name) for name in ("drop", "act")}
-    return {name: child for name, child in children.items() if child is not None and not isinstance(child, nn.Identity)}
+    return {
+        name: child
+        for name, child in children.items()
+        if child is not None and not isinstance(child, nn.Identity)
+    }
 
 
 def gain_shape(module: nn.Module) -> tuple[int, ...] | None:
@@ -98,7 +103,11 @@ def acts_as_norm(module: nn.Module, x: Tensor) -> bool:
         silent, other = (_with_gain(module, value, torch.zeros_like(weight)) for value in (x, -x))
     except (TypeError, RuntimeError):
         return False
-    return small.shape == x.shape and torch.allclose(small, large, atol=0.03, rtol=0.03) and torch.equal(silent, other)
+    return (
+        small.shape == x.shape
+        and torch.allclose(small, large, atol=0.03, rtol=0.03)
+        and torch.equal(silent, other)
+    )
 
 
 def channel_axis(module: nn.Module, x: Tensor) -> int:

@@ -62,7 +62,9 @@ class Plan:
         lines = [f"Plan: {self.method}, from {self.start or 'the input'} on"]
         lines += [f"  {count} x {action}" for action, count in counts.items()]
         if self.head:
-            lines.append(f"  {self.head.path}: {self.head.action} with {self.head.settings['outputs']} outputs")
+            lines.append(
+                f"  {self.head.path}: {self.head.action} with {self.head.settings['outputs']} outputs"
+            )
         lines += [f"  skipped {skip.path}: {skip.reason}" for skip in self.skips]
         lines += [
             f"  not traced: {leaf.path or 'the whole model'} is a leaf, whose layers are swapped as modules ({leaf.reason})"
@@ -71,7 +73,9 @@ class Plan:
         lines += [f"  {note}" for note in self.notes]
         if not self.exact:
             lines.append("  Weights were cut away, so with noise off this is not the source.")
-        lines.append(f"  Added parameters: {self.added_parameters:,} ({share:+.2%} of {self.source_parameters:,})")
+        lines.append(
+            f"  Added parameters: {self.added_parameters:,} ({share:+.2%} of {self.source_parameters:,})"
+        )
         return "\n".join(lines)
 
     def __str__(self) -> str:

@@ -73,7 +73,9 @@ class ValueProxy(fx.Proxy):
         if name in _FIXED:
             return attribute
         if callable(attribute):
-            return lambda *args, **kwargs: self.tracer.create_proxy("call_method", name, (self, *args), kwargs)
+            return lambda *args, **kwargs: self.tracer.create_proxy(
+                "call_method", name, (self, *args), kwargs
+            )
         return self.tracer.create_proxy("call_function", getattr, (self, name), {})
 
 

@@ -30,7 +30,9 @@ class Region:
     def __contains__(self, site: Site) -> bool:
         if site.use != "unused" and site.order < self.start.order:
             return False
-        return (not self.include or _matches(site.path, self.include)) and not _matches(site.path, self.exclude)
+        return (not self.include or _matches(site.path, self.include)) and not _matches(
+            site.path, self.exclude
+        )
 
 
 def region(survey: Survey, start: str, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> Region:
@@ -58,7 +60,10 @@ def _start_site(survey: Survey, start: str) -> Site:
 
 
 def _suggestion(name: str, paths: list[str]) -> str:
-    near = difflib.get_close_matches(name, paths, n=3) or [path for path in paths if path and "." not in path][:12]
+    near = (
+        difflib.get_close_matches(name, paths, n=3)
+        or [path for path in paths if path and "." not in path][:12]
+    )
     return f"Try one of: {', '.join(near)}. `uqconvert inspect` lists them all."
 
 
@@ -99,7 +104,11 @@ def _is_stage(module: nn.Module) -> bool:
         return True
     for inner in module.modules():
         if isinstance(inner, _CONTAINERS):
-            composite = (c for c in inner.children() if not kind_of(c) and not isinstance(c, _CONTAINERS) and _has_weights(c))
+            composite = (
+                c
+                for c in inner.children()
+                if not kind_of(c) and not isinstance(c, _CONTAINERS) and _has_weights(c)
+            )
             if max(Counter(map(type, composite)).values(), default=0) > 1:
                 return True
     return False
@@ -107,7 +116,11 @@ def _is_stage(module: nn.Module) -> bool:
 
 def channel_axis_of(survey: Survey, site: Site, shape: tuple[int, ...]) -> int:
     """The channel axis of a tensor that enters or leaves `site`, from the nearest layer that sees its shape."""
-    layers = [s for s in survey.layers("norm", "linear", "conv") if s.channel_axis and shape in (s.input_shape, s.output_shape)]
+    layers = [
+        s
+        for s in survey.layers("norm", "linear", "conv")
+        if s.channel_axis and shape in (s.input_shape, s.output_shape)
+    ]
     nearest = min(layers, key=lambda layer: abs(layer.order - site.order), default=None)
     if nearest is not None and nearest.channel_axis is not None:
         return nearest.channel_axis
@@ -122,7 +135,9 @@ def last_stage(survey: Survey) -> Site | None:
         return head
     # After global pooling there are only the layers of the head.
     sizes = [_positions(survey, site) for site in body]
-    spatial = max((i + 1 for i in range(len(body)) if sizes[i] > 1 or (i and 1 < sizes[i - 1] <= 4)), default=len(body))
+    spatial = max(
+        (i + 1 for i in range(len(body)) if sizes[i] > 1 or (i and 1 < sizes[i - 1] <= 4)), default=len(body)
+    )
     drops = [index for index in range(1, spatial) if sizes[index] < 0.6 * sizes[index - 1]]
     if drops and spatial - drops[-1] <= _LARGEST_STAGE * spatial:
         return body[drops[-1]]

@@ -97,7 +97,9 @@ class _Watcher(TorchFunctionMode):
 
     def __post_init__(self) -> None:
         self.paths = {module: path for path, module in self.net.named_modules()}
-        self.owners = {id(t): path for module, path in self.paths.items() for t in module.parameters(recurse=False)}
+        self.owners = {
+            id(t): path for module, path in self.paths.items() for t in module.parameters(recurse=False)
+        }
         self.dropout_calls: Counter[str] = Counter()
         self.dropped: list[Tensor] = []
         self.clock = 0
@@ -200,15 +202,28 @@ def _visited(site: Site, key: _Key, seen: _Watcher, other_size: _Watcher) -> Sit
 
 def _describe_call(key: _Key, seen: _Watcher, other_size: _Watcher) -> Site:
     visit = seen.visits[key]
-    site = Site(key[0], "F.dropout", "dropout", call=key[1], rate=visit.rate, channel_axis=1 if visit.channels else None)
+    site = Site(
+        key[0],
+        "F.dropout",
+        "dropout",
+        call=key[1],
+        rate=visit.rate,
+        channel_axis=1 if visit.channels else None,
+    )
     return _visited(site, key, seen, other_size)
 
 
-def _describe(path: str, module: nn.Module, seen: _Watcher, other_size: _Watcher, feeding: tuple[set[str], set[str]]) -> Site:
+def _describe(
+    path: str, module: nn.Module, seen: _Watcher, other_size: _Watcher, feeding: tuple[set[str], set[str]]
+) -> Site:
     site = Site(path, type(module).__name__, layers.kind_of(module))
     if site.kind == "dropout":
         site = replace(site, rate=float(module.p), channel_axis=None if isinstance(module, nn.Dropout) else 1)  # type: ignore[arg-type]
-    inside = [visit.order for (below, _), visit in seen.visits.items() if is_within(below, path)] if (path, None) not in seen.visits else []
+    inside = (
+        [visit.order for (below, _), visit in seen.visits.items() if is_within(below, path)]
+        if (path, None) not in seen.visits
+        else []
+    )
     if inside:  # A ModuleList is never called itself.
         return replace(site, use="called" if site.kind is None else "unused", order=min(inside))
     if (path, None) not in seen.visits:

@@ -79,7 +79,12 @@ def trace(net: nn.Module, example: Inputs) -> Trace:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
     return any(hooks)
 
 
@@ -126,12 +131,17 @@ class _Tracer(fx.Tracer):
         return ValueProxy(node, self)
 
     def _record(self, node: fx.Node, value: Any, mutates: set[int]) -> ValueProxy:
-        reads_shape = node.target is len or node.target in _SHAPE_READS or (node.target is getattr and node.args[1] in _SHAPE_READS)
+        reads_shape = (
+            node.target is len
+            or node.target in _SHAPE_READS
+            or (node.target is getattr and node.args[1] in _SHAPE_READS)
+        )
         sources = node.all_input_nodes
         node.meta.update(
             module=self.paths[-1],
             shape=tuple(value.shape) if isinstance(value, Tensor) else None,
-            from_data=node.op == "placeholder" or (not reads_shape and any(n.meta["from_data"] for n in sources)),
+            from_data=node.op == "placeholder"
+            or (not reads_shape and any(n.meta["from_data"] for n in sources)),
             storage={_storage(tensor) for tensor in _tensors(value)},
             mutates=mutates,
         )
@@ -144,7 +154,12 @@ class _Tracer(fx.Tracer):
         self._check_context()
         node = self.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs))
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
-        versions = [(tensor, tensor._version) for source in node.all_input_nodes for tensor in _tensors(self.values[source]) if not tensor.is_inference()]
+        versions = [
+            (tensor, tensor._version)
+            for source in node.all_input_nodes
+            for tensor in _tensors(self.values[source])
+            if not tensor.is_inference()
+        ]
         with self._really_running():
             value = self._execute(kind, target, args, kwargs)
         mutates = {_storage(tensor) for tensor, version in versions if tensor._version != version}
@@ -282,7 +297,11 @@ def _generators_kept() -> Iterator[None]:
 def _proxies_pass_isinstance(net: nn.Module) -> Iterator[None]:
     """Without this, `isinstance(x, Tensor)` in a forward method would take the wrong branch."""
     scopes = [getattr(type(module).forward, "__globals__", {}) for module in net.modules()]
-    patched = {id(scope): scope for scope in scopes if "isinstance" not in scope and not scope.get("__name__", "").startswith(("torch.", "uqconvert."))}
+    patched = {
+        id(scope): scope
+        for scope in scopes
+        if "isinstance" not in scope and not scope.get("__name__", "").startswith(("torch.", "uqconvert."))
+    }
     for scope in patched.values():
         scope["isinstance"] = sees_values
     try:
@@ -296,7 +315,12 @@ def _drop_dead_nodes(graph: fx.Graph) -> None:
     needed_storage: set[int] = set()
     for node in reversed(list(graph.nodes)):
         checks = node.target is expect or node.target is torch._assert
-        if node.users or checks or node.op in ("placeholder", "output") or node.meta["mutates"] & needed_storage:
+        if (
+            node.users
+            or checks
+            or node.op in ("placeholder", "output")
+            or node.meta["mutates"] & needed_storage
+        ):
             for source in node.all_input_nodes:
                 needed_storage |= source.meta["storage"]
         else:

@@ -1,0 +1,157 @@
+"""Every method on every small network."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from method_table import CASES
+from networks import NETWORKS, batch, filled, labelled, mlp, segmenter
+from torch.testing import assert_close
+
+import uqconvert as uq
+from uqconvert.methods import METHODS
+
+PAIRS = [(name, net) for name, case in CASES.items() for net in case.networks if net not in case.refuses]
+REFUSALS = [(name, net) for name, case in CASES.items() for net in case.refuses]
+CLOSE = {"atol": 2e-4, "rtol": 1e-3}
+
+
+def state(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def changed(module, before):
+    return {name for name, tensor in module.state_dict().items() if not torch.equal(tensor, before[name])}
+
+
+def fit(model, data):
+    return uq.finetune(model, data, epochs=2, batch_size=12, progress=False, device="cpu", precision=None)
+
+
+@pytest.fixture(scope="module", params=PAIRS, ids="/".join)
+def run(request):
+    case, (make, shape) = CASES[request.param[0]], NETWORKS[request.param[1]]
+    source, x = filled(make()), batch(shape)
+    source_state = state(source)
+    fresh = uq.convert(source, case.method, example_input=x, **case.options)
+    model = fit(copy.deepcopy(fresh), labelled(source, shape))
+    return SimpleNamespace(**locals())
+
+
+def test_every_method_is_in_the_table():
+    assert {case.method for case in CASES.values()} == set(METHODS)
+
+
+@pytest.mark.parametrize(("name", "network"), REFUSALS)
+def test_a_network_that_does_not_fit_is_refused(name, network):
+    make, shape = NETWORKS[network]
+    with pytest.raises(uq.UQError):
+        uq.convert(filled(make()), CASES[name].method, example_input=batch(shape), **CASES[name].options)
+
+
+def test_noise_off_equals_the_source(run):
+    with torch.no_grad(), run.fresh.noise_off():
+        prediction = run.fresh.predict(run.x)
+        assert prediction.epistemic.max() == 0
+        if run.fresh.plan.exact:
+            assert_close(run.fresh(run.x), run.source(run.x), **CLOSE)
+            assert_close(prediction.probs, run.source(run.x).softmax(1), **CLOSE)
+
+
+def test_there_is_spread_or_an_error_before_the_fine_tune(run, tmp_path):
+    if run.case.fitted_at_start:
+        assert run.fresh.sample(run.x).std(0).max() > 0
+        return
+    with pytest.raises(uq.UQError, match="finetune"):
+        run.fresh.predict(run.x)
+    with pytest.raises(uq.UQError, match="finetune"):
+        uq.save(run.fresh, tmp_path / "model.safetensors")
+
+
+def test_draws_differ_and_only_the_seed_decides_them(run):
+    torch.manual_seed(1)
+    draws = run.model.sample(run.x, seed=3)
+    assert draws.shape[1:] == (5, 4) and draws.std(0).max() > 1e-5
+    torch.manual_seed(2)
+    assert torch.equal(draws, run.model.train().sample(run.x, seed=3))
+    assert run.model.training
+    run.model.eval()
+
+
+def test_prediction_changes_no_tensor_and_no_global_generator(run):
+    before, generator = state(run.model), torch.get_rng_state()
+    run.model.predict(run.x, seed=5)
+    assert not changed(run.model, before)
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_an_input_does_not_depend_on_its_batch(run):
+    draws, order = run.model.sample(run.x), torch.tensor([3, 0, 4, 1, 2])
+    assert_close(run.model.sample(run.x[order]), draws[:, order], **CLOSE)
+    assert_close(run.model.sample(run.x[2:3]), draws[:, 2:3], **CLOSE)
+
+
+def test_the_fast_path_agrees_with_the_plain_one(run):
+    assert_close(run.model.sample(run.x, seed=1), run.model.sample(run.x, seed=1, fast=False), **CLOSE)
+
+
+def test_the_model_is_a_drop_in(run):
+    prediction = run.model.predict(run.x)
+    assert_close(run.model(run.x).softmax(1), prediction.probs, **CLOSE)
+    assert_close(prediction.entropy, prediction.aleatoric + prediction.epistemic)
+
+
+def test_only_the_declared_parameters_train(run):
+    declared = {id(parameter) for group in run.model.param_groups(0.1) for parameter in group["params"]}
+    moved = changed(run.model, run.fresh.state_dict())
+    frozen = {name for name, parameter in run.model.named_parameters() if id(parameter) not in declared}
+    assert moved and not moved & frozen
+
+
+def test_any_batch_size_trains(run):
+    model = copy.deepcopy(run.fresh).train()
+    for size in (1, 3, 29) if run.case.trains else ():
+        x = batch(run.shape, size)
+        model.zero_grad()
+        model.loss(x, torch.arange(size) % 4).backward()
+        assert any(p.grad is not None and p.grad.abs().sum() > 0 for p in model.parameters())
+        assert model(x).shape == (size, 4)
+
+
+def test_the_source_is_untouched(run):
+    assert not changed(run.source, run.source_state)
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in run.source.parameters())
+
+
+def test_save_and_load_round_trip(run, tmp_path):
+    uq.save(run.model, tmp_path / "model.safetensors")
+    loaded = uq.load(tmp_path / "model.safetensors", base=run.make())
+    assert torch.equal(loaded.sample(run.x, seed=2), run.model.sample(run.x, seed=2))
+    assert loaded.plan == run.model.plan
+
+
+TASKS = {
+    "binary": (lambda: mlp(1), (6,), lambda x: (x[:, 0] > 0).float(), (5,)),
+    "multilabel": (mlp, (6,), lambda x: (x[:, :4] > 0).float(), (5, 4)),
+    "segmentation": (segmenter, (3, 8, 8), lambda x: x.argmax(1), (5, 8, 8)),
+    "regression": (lambda: mlp(2), (6,), lambda x: x[:, :2] * 0.5, (5, 2)),
+}
+FIRST_CASE_OF_METHOD = {case.method: case for case in reversed(CASES.values())}
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
+def test_every_method_serves_every_task(method, task, tmp_path):
+    make, shape, targets_of, uncertainty_shape = TASKS[task]
+    x, train = batch(shape), batch(shape, 48, seed=2)
+    model = uq.convert(
+        filled(make()), method, example_input=x, task=task, **FIRST_CASE_OF_METHOD[method].options
+    )
+    fit(model, (train, targets_of(train)))
+    uq.calibrate(model, (-train, targets_of(-train)))
+    uq.save(model, tmp_path / "model.safetensors")
+    epistemic = uq.load(tmp_path / "model.safetensors", base=make()).predict(x).epistemic
+    assert epistemic.shape == uncertainty_shape and epistemic.min() >= 0 and epistemic.max() > 0
+    assert_close(epistemic, model.predict(x).epistemic)
+    assert uq.evaluate(model, (train, targets_of(train)))["model"]["nll"] is not None

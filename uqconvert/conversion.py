@@ -1,0 +1,242 @@
+"""`convert`: survey a copy of the network, make a plan, apply it, and verify the result."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from uqconvert.architectures import data_config, describe_network, known_class_names
+from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing, resolve_preprocessing
+from uqconvert.errors import UQError
+from uqconvert.graph.copying import unwrapped, working_copy
+from uqconvert.graph.examples import guess_example, random_batch
+from uqconvert.graph.heads import resize_head
+from uqconvert.graph.inputs import Inputs, main_output
+from uqconvert.graph.plan import Edit, Plan, Skip
+from uqconvert.graph.regions import region
+from uqconvert.graph.rewriting import module_at
+from uqconvert.graph.survey import Survey, survey
+from uqconvert.inference.model import Origin, UncertainModel
+from uqconvert.inference.probe import Probe, digest
+from uqconvert.inference.sampler import Sampler
+from uqconvert.methods import method_class
+from uqconvert.methods.base import Composition, Method, Setup
+from uqconvert.options import check_names, check_range, options_of
+from uqconvert.tasks import Task, task_class
+from uqconvert.verification import check_conversion, check_source
+
+
+def convert(
+    net: nn.Module | Sequence[nn.Module],
+    method: str | Method,
+    *,
+    example_input: Any = None,
+    task: str | None = None,
+    preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | None = None,
+    num_classes: int | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> UncertainModel:
+    """A copy of `net` that knows when it is unsure, in eval mode. `net` is left untouched.
+
+    `options` are the method's and the task's. `num_classes` gives the network a new, untrained head.
+    `ensemble` also takes a list of networks, and `moments` a converted model.
+    """
+    method, task_options = _split_options(method, task or "classification", options)
+    common = {
+        "example_input": example_input,
+        "task": task,
+        "preprocessing": preprocessing,
+        "class_names": class_names,
+    }
+    convert_part = partial(convert, **common, num_classes=num_classes, seed=seed, **task_options)
+    sources = list(net) if isinstance(net, list | tuple) else [net]
+    with seeded_construction(seed):
+        if composition := method.gather(sources, convert_part):
+            return _composed(method, composition)
+        if len(sources) != 1 or isinstance(sources[0], UncertainModel):
+            raise UQError(
+                f"{method.name} converts one network that has not been converted.",
+                "Pass the source; or use ensemble, which joins several.",
+            )
+        found, resolved = survey_source(sources[0], example_input, preprocessing)
+        likelihood = task_class(task or "classification")(**task_options)
+        return _converted(
+            unwrapped(sources[0]), found, method, likelihood, resolved, class_names, num_classes
+        )
+
+
+@contextmanager
+def seeded_construction(seed: int) -> Iterator[None]:
+    """Whatever mode the caller is in, make ordinary tensors, and leave the global generator as it was."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def survey_source(
+    source: nn.Module, example_input: Any, preprocessing: Any
+) -> tuple[Survey, Preprocessing | None]:
+    net = working_copy(source)
+    resolved = resolve_preprocessing(preprocessing, data_config(unwrapped(source)))
+    if example_input is not None:
+        example = Inputs.of(example_input).map(lambda tensor: tensor.detach().clone())
+    elif resolved is not None:
+        example = random_batch(
+            *resolved.input_size if isinstance(resolved, ImagePreprocessing) else [len(resolved.columns)]
+        )
+    else:
+        example = guess_example(net)
+    weight = next((p for p in net.parameters() if p.is_floating_point()), torch.empty(0))
+    return survey(net, example.to(weight.device, weight.dtype)), resolved
+
+
+def _split_options(method: str | Method, task: str, options: dict[str, Any]) -> tuple[Method, dict[str, Any]]:
+    cls = type(method) if isinstance(method, Method) else method_class(method)
+    of_method, of_task = ([field.name for field in options_of(owner)] for owner in (cls, task_class(task)))
+    check_names(cls.name, options, of_method + of_task)
+    own = {name: value for name, value in options.items() if name in of_method}
+    configured = replace(method, **own) if isinstance(method, Method) else cls(**own)
+    return configured, {name: value for name, value in options.items() if name not in own}
+
+
+def _converted(
+    source: nn.Module,
+    found: Survey,
+    method: Method,
+    task: Task,
+    preprocessing: Preprocessing | None,
+    class_names: Sequence[str] | None,
+    num_classes: int | None,
+) -> UncertainModel:
+    found, head = _with_head(found, task, num_classes)
+    names = _class_names(class_names, None if num_classes else known_class_names(source), task)
+    origin = _origin(source, found, holds_source=head is None)
+    if task.name == "segmentation" and isinstance(preprocessing, ImagePreprocessing):
+        preprocessing = preprocessing.uncropped()
+    plan = _plan(method, found, head)
+    sampler = build_sampler(method, Setup(found.net, plan, task, found.example))
+    plan = replace(plan, added_parameters=_count(sampler) - plan.source_parameters)
+    model = UncertainModel(sampler, method, task, plan, origin, preprocessing, names)
+    model.record["untrained_head"] = num_classes is not None
+    method.prepare(model)
+    check_conversion(model, found.example, found.output)
+    return model
+
+
+def build_sampler(method: Method, setup: Setup) -> Sampler:
+    setup.net.requires_grad_(False)
+    if setup.plan.head is not None:
+        module_at(setup.net, setup.plan.head.path).requires_grad_(True)
+    return method.build(setup).eval()
+
+
+def _composed(method: Method, composition: Composition) -> UncertainModel:
+    first, parts = composition.parts[0], composition.parts
+    plan = replace(composition.plan, method=method.name)
+    sampler = method.compose(parts, plan)
+    model = UncertainModel(
+        sampler, method, copy.deepcopy(first.task), plan, first.origin, first.preprocessing, first.class_names
+    )
+    model.record["untrained_head"] = any(part.record.get("untrained_head") for part in parts)
+    method.prepare(model)
+    if sampler.is_fitted():
+        model.require_spread()
+    return model
+
+
+def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Survey, Edit | None]:
+    """Resize the last layer if the user or the task asks for it."""
+    edit = None
+    if num_classes is not None:
+        check_range("num_classes", num_classes, at_least=1, at_most=1e6)
+        edit = _head_edit(found, "a new head", num_classes)
+        resize_head(found.net, edit)
+        found = _resurveyed(found, num_classes)
+    check_source(found, task)
+    if width := task.head_width():
+        edit = _head_edit(found, "a wider head", width)
+        task.start_head(*resize_head(found.net, edit))
+        found = _resurveyed(found, width)
+    return found, edit
+
+
+def _head_edit(found: Survey, action: str, outputs: int) -> Edit:
+    head = found.head()
+    if head is None:
+        raise UQError(
+            "The network has no linear layer or convolution to use as its head.", "Add one before converting."
+        )
+    return Edit(head.path, action, {"outputs": outputs})
+
+
+def _resurveyed(found: Survey, outputs: int) -> Survey:
+    remedy = "Replace the head yourself before converting; for a timm model, call reset_classifier."
+    try:
+        found = survey(found.net, found.example)
+    except UQError as error:
+        raise UQError("The network fails once its last layer is resized.", remedy) from error
+    if (found.output.shape[1:2] or (1,)) != (outputs,):
+        raise UQError("The last layer does not set the size of the output.", remedy)
+    return found
+
+
+def _class_names(
+    given: Sequence[str] | None, known: tuple[str, ...] | None, task: Task
+) -> tuple[str, ...] | None:
+    classes = 2 if task.outputs == 1 and task.name in ("binary", "segmentation") else task.outputs
+    if given is None:
+        return known if known is not None and len(known) == classes else None
+    if len(given) != classes:
+        raise UQError(
+            f"There are {len(given)} class names for {classes} classes.",
+            "Give one for each, in order, or set --num-classes (num_classes=).",
+        )
+    return tuple(map(str, given))
+
+
+@torch.no_grad()
+def _origin(source: nn.Module, found: Survey, holds_source: bool) -> Origin:
+    probe = Probe.like(found.example)
+    like = next((tensor for tensor in found.example.tensors() if tensor.is_floating_point()), found.output)
+    inputs = probe.inputs().to(like.device, like.dtype)
+    structured = not isinstance(full := found.net(*inputs.args, **inputs.kwargs), torch.Tensor)
+    output = digest(main_output(full)) if holds_source else None
+    return Origin(describe_network(source), probe, output, structured)
+
+
+def _plan(method: Method, found: Survey, head: Edit | None) -> Plan:
+    chosen = region(found, method.first_module(found), method.include, method.exclude)
+    plan = method.plan(found, chosen)
+    if not plan.edits:
+        raise UQError(
+            f"{method.name} would change nothing in the chosen part of this network.",
+            "Widen start and include, or use mc-dropout, which fits any network.",
+        )
+    owners = {
+        path
+        for path, module in found.net.named_modules()
+        if [*module.parameters(False), *module.buffers(False)]
+    }
+    in_region = [
+        site.path for site in found.sites if site.call is None and site.use != "unused" and site in chosen
+    ]
+    return replace(
+        plan,
+        method=method.name,
+        start=chosen.start.path,
+        region=tuple(path for path in in_region if path in owners),
+        leaves=tuple(Skip(path, reason) for path, reason in found.trace.opaque.items()),
+        head=head,
+        source_parameters=_count(found.net),
+    )
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,77 @@
+"""`calibrate`: fit the amount of noise, then the task's temperature, on validation data."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from uqconvert.data.sources import Data
+from uqconvert.evaluation.opening import open_training_data, require_labels
+from uqconvert.evaluation.scoring import draws_on
+from uqconvert.inference.model import UncertainModel
+from uqconvert.messages import note
+from uqconvert.tasks import Task
+from uqconvert.tasks.base import Held
+
+# Calibration keeps draws in memory, for a random part of the data if all of it would pass this many numbers.
+_HELD_ELEMENTS = 2**26
+# Differences in NLL under this, in nats, are within the noise of a validation set.
+_NLL_MARGIN = 0.01
+
+
+def calibrate(model: UncertainModel, val: Any) -> UncertainModel:
+    """Works in place. `val` must be labelled, and new to both the source and the fine-tune."""
+    data = require_labels(open_training_data(model, val, "val"), "Calibration")
+    model.require_fitted()
+    model.method.tune(model, data)
+    fit_task(model, data)
+    return model
+
+
+def fit_task(model: UncertainModel, val: Data) -> None:
+    model.task.calibrate(hold_draws(model, val))
+    model.record["calibrated"] = True
+
+
+def hold_draws(model: UncertainModel, val: Data) -> list[Held]:
+    held, elements = [], 0
+    for draws, targets in draws_on(model, val, shuffle=True):
+        assert targets is not None
+        held.append(model.task.thin(draws, targets))
+        elements += sum(chunk.outputs.numel() for chunk in held[-1][0])
+        if elements > _HELD_ELEMENTS:
+            break
+    return held
+
+
+def held_nll(task: Task, held: Sequence[Held]) -> float:
+    return (
+        torch.cat([task.measure(task.combine(draws), targets)["nll"] for draws, targets in held])
+        .mean()
+        .item()
+    )
+
+
+def choose_noise(
+    model: UncertainModel, val: Data, name: str, values: Sequence[float], apply: Callable[[float], None]
+) -> float:
+    """Apply the most noise whose calibrated NLL is as good as the best. `values` rise.
+
+    A temperature can stand in for noise, so the lowest NLL alone would choose almost none, and with it no
+    sign of what the model does not know.
+    """
+    losses: dict[float, float] = {}
+    for value in values:
+        apply(value)
+        task, held = copy.deepcopy(model.task), hold_draws(model, val)
+        task.calibrate(held, quiet=True)
+        losses[value] = held_nll(task, held)
+        if not losses[value] <= min(losses.values()) + _NLL_MARGIN:
+            break
+    best = min(losses.values())
+    chosen = max((value for value, loss in losses.items() if loss <= best + _NLL_MARGIN), default=values[0])
+    apply(chosen)
+    model.record[name] = chosen
+    note(f"Chose {name} = {chosen:g} by validation NLL ({losses[chosen]:.4f}).")
+    return chosen

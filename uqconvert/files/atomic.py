@@ -1,0 +1,51 @@
+"""Write a file whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from uqconvert.errors import UQError, brief
+
+
+def _new_sibling(path: Path) -> Path:
+    if path.is_dir():
+        raise UQError(f"The output {path} is a folder.", "Name a file.")
+    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+    except OSError as error:
+        raise UQError(
+            f"{path} cannot be written: {error.strerror}.",
+            "Choose a folder that exists and that you can write to.",
+        ) from error
+    return temporary
+
+
+def check_writable(path: Path) -> None:
+    _new_sibling(path).unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which takes the place of `path` once it is safely on disk."""
+    path = path.resolve() if path.is_symlink() else path
+    temporary = _new_sibling(path)
+    # What the umask allows. A library that writes through its own temporary file would leave 0600.
+    mode = temporary.stat().st_mode
+    try:
+        yield temporary
+        temporary.chmod(mode)
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(path)
+    except UQError:
+        raise
+    except Exception as error:  # Each library reports a full disk by its own class.
+        raise UQError(
+            f"{path} could not be written: {brief(error)}.",
+            "Free some space or choose another folder. Any older file is intact.",
+        ) from error
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,43 @@
+"""Find an input that a network accepts, where the user gave none."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from uqconvert.errors import UQError
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.layers import kind_of
+
+
+def random_batch(*shape: int) -> Inputs:
+    return Inputs.of(torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)))
+
+
+def guess_example(net: nn.Module) -> Inputs:
+    """Try the usual shapes for the first layer."""
+    weight = next(net.parameters(), torch.empty(0))
+    for guess in _guesses(net):
+        example = guess.to(weight.device, weight.dtype)
+        try:
+            with torch.no_grad():
+                example.call(net)
+        except Exception:  # A wrong shape can fail in any way.
+            continue
+        return example
+    raise UQError(
+        "The shape of the network's input cannot be worked out.",
+        "Pass a batch as example_input=, or give --input-size or a table as --data.",
+    )
+
+
+def _guesses(net: nn.Module) -> Iterator[Inputs]:
+    if getattr(net, "main_input_name", None) == "input_ids":
+        tokens = torch.arange(1, 17).view(2, 8)
+        yield Inputs.of({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})
+    first = next((module for module in net.modules() if kind_of(module) in ("linear", "conv")), None)
+    if isinstance(first, nn.Linear):
+        yield random_batch(first.in_features)
+    elif isinstance(first, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        for side in (64, 32, 28, 224) if len(first.kernel_size) < 3 else (16, 32):
+            yield random_batch(first.in_channels, *[side] * len(first.kernel_size))

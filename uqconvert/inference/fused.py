@@ -1,0 +1,124 @@
+"""A convolution with its BatchNorm, residual add and ReLU in one step."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`scale` is the norm's gain where it has not been folded in. `packed` is `weight` in oneDNN's layout."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: Tensor | None = None
+    packed: Tensor | None = None
+
+
+class FusedConv(nn.Module):
+    """Reads the live tensors of `conv` and `norm` in `fold`. A draw substitutes `current`."""
+
+    current: Weights | None = None
+
+    def __init__(
+        self, conv: nn.Conv2d, norm: nn.Module | None, relu: bool, input_shape: tuple[int, ...]
+    ) -> None:
+        super().__init__()
+        self.conv, self.norm, self.relu = conv, norm, relu
+        self.input_shape = input_shape
+        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
+        self._fixed: dict[tuple[torch.dtype, bool], Weights] = {}
+
+    def _dtype(self) -> torch.dtype:
+        device = self.conv.weight.device.type
+        return (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.conv.weight.dtype
+        )
+
+    def _scale_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
+        if self.norm is None:
+            return None, self.conv.bias
+        norm: nn.BatchNorm2d = self.norm  # type: ignore[assignment]
+        assert norm.running_var is not None and norm.running_mean is not None
+        scale = (
+            norm.running_var.to(torch.promote_types(norm.running_var.dtype, torch.float32)) + norm.eps
+        ).rsqrt()
+        scale = scale if norm.weight is None else scale * norm.weight
+        bias = scale * (-norm.running_mean if self.conv.bias is None else self.conv.bias - norm.running_mean)
+        return scale, bias if norm.bias is None else bias + norm.bias
+
+    @torch.no_grad()
+    def fold(self, pack: bool, with_norm: bool = True) -> Weights:
+        scale, bias = self._scale_and_bias() if with_norm else (None, None)
+        weight = self.conv.weight.detach() if scale is None else self.conv.weight * scale.view(-1, 1, 1, 1)
+        weight = weight.to(self._dtype(), memory_format=torch.channels_last)
+        packed = None
+        if pack and _has_kernel(weight):
+            packed = torch.ops.mkldnn._reorder_convolution_weight(
+                weight, *self.geometry, list(self.input_shape)
+            )
+        return Weights(weight, None if bias is None else bias.detach().to(weight.dtype), None, packed)
+
+    @torch.no_grad()
+    def fold_lazily(self) -> Weights:
+        """For a draw that changes only the norm: `forward` scales the weight or the output, whichever is smaller."""
+        scale, bias = self._scale_and_bias()
+        fixed = self._fixed_weights(with_norm=False)
+        return Weights(fixed.weight, bias, scale, fixed.packed)
+
+    def _fixed_weights(self, with_norm: bool) -> Weights:
+        key = (self._dtype(), with_norm)
+        if key not in self._fixed:
+            with torch.inference_mode(False):
+                self._fixed[key] = self.fold(True, with_norm)
+        return self._fixed[key]
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        weights = self.current or self._fixed_weights(with_norm=True)
+        x, scale, bias = x.to(weights.weight.dtype), weights.scale, weights.bias
+        if scale is not None and bias is not None:
+            positions = x.numel() // (x.shape[-3] * self.conv.stride[0] * self.conv.stride[1])
+            if positions < 2 * weights.weight[0].numel():
+                y = self._convolve(x, Weights(weights.weight, None, None, weights.packed), None, relu=False)
+                return _finish(
+                    torch.addcmul(bias.to(y).view(-1, 1, 1), y, scale.to(y).view(-1, 1, 1), out=y),
+                    residual,
+                    self.relu,
+                )
+            weights = Weights((weights.weight * scale.view(-1, 1, 1, 1)).to(x.dtype), bias.to(x.dtype))
+        return self._convolve(x, weights, residual, self.relu)
+
+    def _convolve(self, x: Tensor, weights: Weights, residual: Tensor | None, relu: bool) -> Tensor:
+        tracked = torch.is_grad_enabled() and (
+            x.requires_grad or (residual is not None and residual.requires_grad)
+        )
+        if tracked or x.ndim != 4 or not _has_kernel(x):
+            padding, stride, dilation, groups = self.geometry
+            return _finish(
+                F.conv2d(x, weights.weight, weights.bias, stride, padding, dilation, groups), residual, relu
+            )  # type: ignore[arg-type]
+        arguments = (
+            weights.weight if weights.packed is None else weights.packed,
+            weights.bias,
+            *self.geometry,
+        )
+        kernel = torch.ops.mkldnn._convolution_pointwise
+        if residual is None:
+            return kernel.default(x, *arguments, "relu" if relu else "none", [], "")
+        return _finish(kernel.default(x, *arguments, "none", [], ""), residual, relu)
+
+
+def _finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    if residual is not None:
+        y = y.add_(residual) if residual.shape == y.shape else y + residual
+    return y.relu_() if relu else y
+
+
+def _has_kernel(x: Tensor) -> bool:
+    if x.device.type != "cpu" or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    return x.dtype == torch.float32 or (
+        x.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

@@ -1,0 +1,119 @@
+"""Draws, and the two ways that one changes a network: noise in layers, and other weights."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.graph.tracing import Leaf
+
+# Small noise is made for several draws at once, in blocks of about this many numbers.
+_BLOCK = 4096
+
+
+def seeded_generator(*key: object, device: torch.device | str = "cpu") -> torch.Generator:
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
+    return torch.Generator(device).manual_seed(int.from_bytes(digest, "little") >> 1)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One function out of the distribution. Its noise depends only on `seed`, `index` and the site's name.
+
+    A draw for training has no seed, and its noise is fresh each time. Under `torch.vmap`, `index` and
+    `member` are tensors, and `span` holds every index of the batch.
+    """
+
+    index: Any
+    member: Any
+    seed: int | None
+    per_input: bool = False
+    span: range | None = None
+    blocks: dict[Any, tuple[int, Tensor]] = field(default_factory=dict, repr=False, compare=False)
+
+    def normal(self, site: str, shape: Sequence[int], like: Tensor) -> Tensor:
+        return self._noise(torch.randn, site, tuple(shape), like.device).to(like.dtype)
+
+    def normal_like(self, site: str, x: Tensor, batch_axes: Sequence[int]) -> Tensor:
+        """Noise for an activation, which broadcasts over the batch unless each input gets its own."""
+        return self._activation_noise(torch.randn, site, x, batch_axes, x.shape).to(x.dtype)
+
+    def uniform_like(self, site: str, x: Tensor, batch_axes: Sequence[int], shape: Sequence[int]) -> Tensor:
+        """Always float32: half precision is too coarse for small rates."""
+        return self._activation_noise(torch.rand, site, x, batch_axes, shape)
+
+    def _activation_noise(
+        self,
+        make: Callable[..., Tensor],
+        site: str,
+        x: Tensor,
+        batch_axes: Sequence[int],
+        shape: Sequence[int],
+    ) -> Tensor:
+        sizes = tuple(
+            1 if axis in batch_axes and not self.per_input else size for axis, size in enumerate(shape)
+        )
+        if len(sizes) != 4:
+            return self._noise(make, site, sizes, x.device)
+        # Channels last, as the fast path's activations are: mixed layouts multiply slowly.
+        return self._noise(make, site, (sizes[0], *sizes[2:], sizes[1]), x.device).permute(0, 3, 1, 2)
+
+    def _noise(
+        self, make: Callable[..., Tensor], site: str, shape: tuple[int, ...], device: torch.device
+    ) -> Tensor:
+        if self.seed is None:
+            return make(shape, device=device, dtype=torch.float32)
+        size = max(_BLOCK // max(math.prod(shape), 1), 1)
+
+        def block(number: int) -> Tensor:
+            generator = seeded_generator(self.seed, site, number, device=device)
+            return make((size, *shape), generator=generator, device=device, dtype=torch.float32)
+
+        if self.span is not None:
+            first, last = self.span[0] // size, self.span[-1] // size
+            table = torch.cat([block(number) for number in range(first, last + 1)])
+            return table[self.index - first * size]
+        number, row = divmod(self.index, size)
+        if size == 1:
+            return block(number)[0]
+        if self.blocks.get((site, shape), (None,))[0] != number:
+            self.blocks[site, shape] = number, block(number)
+        return self.blocks[site, shape][1][row]
+
+
+class NoiseLayer(Leaf):
+    """A layer in the network that acts on activations. The sampler sets `draw`; None is no noise.
+
+    A layer that runs twice in a pass takes new noise each time, through `next_site`.
+    """
+
+    draw: Draw | None = None
+
+    def __init__(self, site: str) -> None:
+        super().__init__()
+        self.site = site
+        self.calls = 0
+
+    def next_site(self) -> str:
+        self.calls += 1
+        return f"{self.site}#{self.calls}"
+
+
+class Variation(nn.Module, ABC):
+    """Other values for some of the network's tensors, by the draw. The network's own stay as they are."""
+
+    @abstractmethod
+    def names(self) -> Sequence[str]:
+        """The tensors that it sets, as in the source's `state_dict`."""
+
+    @abstractmethod
+    def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]: ...
+
+    def centre(self, net: nn.Module) -> dict[str, Tensor]:
+        """The values with no noise and no spread between members. Those left out are the network's own."""
+        return {}

@@ -1,0 +1,154 @@
+"""Rewrites of a traced graph that keep its function and make it faster."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+
+from uqconvert.graph.layers import fused_layers, is_plain_batch_norm
+from uqconvert.graph.tracing import Trace, has_hooks
+from uqconvert.inference.fused import FusedConv
+
+_RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
+_ADDS = (operator.add, torch.add, "add", "add_")
+
+
+def drop_identities(trace: Trace) -> None:
+    for node in list(trace.graph.nodes):
+        module = trace.module(node)
+        inert = type(module) is nn.Identity or (
+            type(module) is nn.Dropout and not (module.training and module.p)
+        )
+        if (
+            inert
+            and module is not None
+            and len(node.args) == 1
+            and isinstance(node.args[0], fx.Node)
+            and not has_hooks(module)
+        ):
+            node.replace_all_uses_with(node.args[0])
+            trace.graph.erase_node(node)
+
+
+def allow_any_layout(trace: Trace) -> None:
+    """`view` refuses most channels-last tensors. `reshape` is the same, unless the result is written to."""
+    written = set().union(*(node.meta.get("mutates", ()) for node in trace.graph.nodes))
+    for node in trace.graph.find_nodes(op="call_method", target="view"):
+        if not node.meta["storage"] & written and not isinstance(node.args[-1], torch.dtype):
+            node.target = "reshape"
+
+
+def fuse_convolutions(
+    trace: Trace, random: set[fx.Node], allowed: Callable[[fx.Node], bool]
+) -> dict[fx.Node, nn.Module]:
+    """Fuse each convolution with what follows it, and return what the new nodes call."""
+    fused: dict[fx.Node, nn.Module] = {}
+    for node in list(trace.graph.nodes):
+        conv = None if node._erased else trace.module(node)
+        if (
+            type(conv) is nn.Conv2d
+            and conv.padding_mode == "zeros"
+            and not isinstance(conv.padding, str)
+            and len(node.args) == 1
+            and allowed(node)
+            and not has_hooks(conv)
+        ):
+            _Chain(trace, node, random, allowed).fuse(conv, fused)
+    return fused
+
+
+class _Chain:
+    """A convolution and the nodes after it that nothing else reads, all in the trunk or all in the tail."""
+
+    def __init__(
+        self, trace: Trace, first: fx.Node, random: set[fx.Node], allowed: Callable[[fx.Node], bool]
+    ) -> None:
+        self.trace, self.nodes, self.random, self.allowed = trace, [first], random, allowed
+        self.input = first.all_input_nodes[0]
+
+    def take(self, wanted: Callable[[fx.Node], bool]) -> fx.Node | None:
+        last = self.nodes[-1]
+        user = next(iter(last.users)) if len(last.users) == 1 else None
+        if user is None or user.op == "output" or (user in self.random) != (last in self.random):
+            return None
+        module = self.trace.module(user)
+        if (
+            (module is not None and has_hooks(module))
+            or not (self.allowed(user) and wanted(user))
+            or self._input_changes_before(user)
+        ):
+            return None
+        self.nodes.append(user)
+        return user
+
+    def _input_changes_before(self, end: fx.Node) -> bool:
+        node = self.nodes[0]
+        while (node := node.next) is not end:
+            if node.meta["mutates"] & self.input.meta["storage"]:
+                return True
+        return False
+
+    def _is_norm(self, node: fx.Node) -> bool:
+        norm = self.trace.module(node)
+        return (
+            norm is not None
+            and is_plain_batch_norm(norm)
+            and not (norm.training and isinstance(norm, nn.modules.batchnorm._BatchNorm))
+        )
+
+    def _is_relu(self, node: fx.Node) -> bool:
+        return type(self.trace.module(node)) is nn.ReLU or (
+            node.op != "call_module" and node.target in _RELUS
+        )
+
+    def _is_add(self, node: fx.Node) -> bool:
+        if (
+            node.op == "call_module"
+            or node.target not in _ADDS
+            or node.kwargs
+            or len(node.all_input_nodes) != 2
+        ):
+            return False
+        same_shape = all(source.meta["shape"] == node.meta["shape"] for source in node.all_input_nodes)
+        return same_shape and (node.target != "add_" or node.args[0] is self.nodes[-1])
+
+    def fuse(self, conv: nn.Conv2d, fused: dict[fx.Node, nn.Module]) -> None:
+        norm_node = self.take(self._is_norm)
+        norm = self.trace.module(norm_node) if norm_node else None
+        after = list(fused_layers(norm).values()) if norm else []
+        relu, arguments = [type(layer) for layer in after] == [nn.ReLU], [self.input]
+        if not after:
+            if add := self.take(self._is_add):
+                arguments += [source for source in add.all_input_nodes if source is not self.nodes[-2]]
+            relu = self.take(self._is_relu) is not None
+        step = FusedConv(conv, norm, relu, self.input.meta["shape"])
+        node = self._replace(str(self.nodes[0].target), tuple(arguments))
+        fused[node] = nn.Sequential(step, *after) if after and not relu else step
+
+    def _replace(self, target: str, arguments: tuple[fx.Node, ...]) -> fx.Node:
+        last = self.nodes[-1]
+        with self.trace.graph.inserting_after(last):
+            node = self.trace.graph.call_module(target, arguments)
+        node.meta.update(last.meta, mutates=set())
+        last.replace_all_uses_with(node)
+        if last in self.random:
+            self.random.add(node)
+        for old in reversed(self.nodes):
+            self.trace.graph.erase_node(old)
+        return node
+
+
+class FullPrecision(nn.Module):
+    """For the head: logits rounded to bfloat16 would look like disagreement between draws."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(x.device.type):
+            return self.layer(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return self.layer(x.to(self.layer.weight.dtype))

@@ -1,0 +1,82 @@
+"""A seeded input of the right form. Its output tells whether a rebuilt network is the same function."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqconvert.errors import UQError
+from uqconvert.graph.inputs import Inputs
+from uqconvert.limits import MAX_PROBE_ELEMENTS
+
+_WHOLE_TYPES = {
+    str(t): t for t in (torch.int64, torch.int32, torch.int16, torch.uint8, torch.int8, torch.bool)
+}
+_VALUES_KEPT = 2048
+
+
+@dataclass(frozen=True)
+class Probe:
+    """JSON for each argument. Floats keep only their shape. Whole numbers, such as token ids, keep their
+    values, since made-up ones might not be valid."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def like(cls, example: Inputs) -> "Probe":
+        example = example.resized(2)
+        return cls(
+            [_describe(value) for value in example.args], {k: _describe(v) for k, v in example.kwargs.items()}
+        )
+
+    def inputs(self) -> Inputs:
+        # RandomState's stream is the same in every NumPy version; torch makes no such promise.
+        generator = np.random.RandomState(0)
+        args = tuple(_make(spec, generator) for spec in self.args)
+        return Inputs(args, {key: _make(spec, generator) for key, spec in self.kwargs.items()})
+
+
+def digest(output: Tensor) -> Tensor:
+    """An even sample of an output, small enough to keep in the file."""
+    values = output.detach().flatten()
+    return values[:: len(values) // _VALUES_KEPT | 1].cpu().clone()
+
+
+def _describe(value: Any) -> dict[str, Any]:
+    if isinstance(value, Tensor):
+        whole = (
+            {}
+            if value.is_floating_point()
+            else {"dtype": str(value.dtype), "values": value.flatten().tolist()}
+        )
+        return {"shape": list(value.shape), **whole}
+    if isinstance(value, tuple | list):
+        return {"items": [_describe(item) for item in value]}
+    if isinstance(value, Mapping):
+        return {"entries": {str(key): _describe(item) for key, item in value.items()}}
+    if value is None or isinstance(value, bool | int | float | str):
+        return {"constant": value}
+    raise UQError(f"example_input holds a {type(value).__name__}.", "Use tensors, numbers and strings only.")
+
+
+def _make(spec: dict[str, Any], generator: np.random.RandomState) -> Any:
+    if "items" in spec:
+        return [_make(item, generator) for item in spec["items"]]
+    if "entries" in spec:
+        return {key: _make(item, generator) for key, item in spec["entries"].items()}
+    if "constant" in spec:
+        return spec["constant"]
+    if math.prod(max(int(size), 1) for size in spec["shape"]) > MAX_PROBE_ELEMENTS:
+        raise UQError(
+            f"An input of shape {spec['shape']} is past the limit of {MAX_PROBE_ELEMENTS:,} numbers.",
+            "Use a smaller one.",
+        )
+    if "values" in spec:
+        return torch.tensor(spec["values"], dtype=_WHOLE_TYPES[spec["dtype"]]).reshape(spec["shape"])
+    # Positive, since some networks take a logarithm or a root of their input.
+    return torch.tensor(generator.uniform(0.05, 2, spec["shape"]), dtype=torch.float32)

@@ -1,0 +1,176 @@
+"""What turns inputs into draws. Most methods use `NetworkSampler`; the others subclass `Sampler`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.errors import UQError
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.layers import updates_statistics
+from uqconvert.inference.noise import Draw, Variation
+from uqconvert.inference.runner import DrawPlan, Runner
+from uqconvert.tasks.prediction import Draws
+
+
+@dataclass(frozen=True)
+class Request:
+    """`plain` asks for the network's own forward code, which is differentiable, and not the fast path."""
+
+    samples: int | None = None
+    seed: int = 0
+    per_input: bool = False
+    plain: bool = False
+
+
+class Criterion(Protocol):
+    def __call__(
+        self, outputs: Tensor, rows: Tensor | None = None, class_weights: Tensor | None = None
+    ) -> Tensor:
+        """The loss of one draw's outputs, which belong to `rows` of the batch (default: all, in order)."""
+
+
+class Sampler(nn.Module, ABC):
+    members: int = 1
+    # How many calls of `loss` it takes for every member to train.
+    steps_per_round: int = 1
+    # In train mode these norms use and track batch statistics, unless frozen. All others never do.
+    adapting_norms: Sequence[nn.Module] = ()
+    statistics_frozen: bool = False
+
+    @abstractmethod
+    def count(self, samples: int | None) -> int:
+        """How many draws a request for `samples` gives."""
+
+    @abstractmethod
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]: ...
+
+    @abstractmethod
+    def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
+        """The raw output with no noise and no spread between members."""
+
+    @abstractmethod
+    def training_draw(self, inputs: Inputs) -> Tensor: ...
+
+    def sample(self, inputs: Inputs, request: Request) -> Tensor:
+        return torch.cat([chunk.sampled() for chunk in self.draws(inputs, request)])
+
+    def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
+        return criterion(self.training_draw(inputs))
+
+    def source_net(self) -> nn.Module | None:
+        """A network that computes what the source did, as long as its weights have not been trained."""
+        return None
+
+    def full_output(self, inputs: Inputs) -> Any:
+        """All that the network returns, for those that return more than one tensor."""
+        return self.centre(inputs)
+
+    def is_fitted(self) -> bool:
+        """False while a method has not seen the data that it needs."""
+        return True
+
+    def parts(self) -> Sequence[Any]:
+        """The converted models that this one is made of."""
+        return ()
+
+    def train(self, mode: bool = True) -> "Sampler":
+        super().train(mode)
+        adapting = set() if self.statistics_frozen else set(self.adapting_norms)
+        nested = {module for part in self.parts() for module in part.modules()}
+        for module in self.modules():
+            if updates_statistics(module) and module not in adapting and module not in nested:
+                module.training = False
+        return self
+
+    @contextmanager
+    def frozen_statistics(self) -> Iterator[None]:
+        norms = [module for module in self.modules() if module.training and updates_statistics(module)]
+        for norm in norms:
+            norm.training = False
+        try:
+            yield
+        finally:
+            for norm in norms:
+                norm.training = True
+
+
+class NetworkSampler(Sampler):
+    """One network, which each draw changes through its noise layers and `variations`.
+
+    Draw i uses member i mod `members`. `samples` is the default number of draws, or None for a fixed
+    ensemble, which always gives its members. `limit` is the most that can be asked for.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        variations: Sequence[Variation] = (),
+        *,
+        members: int = 1,
+        samples: int | None = None,
+        limit: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.net = net
+        self.variations = nn.ModuleList(variations)
+        self.members, self.default_samples, self.limit = members, samples, limit
+        self.steps = 0
+        self._runner: Runner | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_runner": None}
+
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            self._runner = Runner(self, self.net, list(self.variations))  # type: ignore[arg-type]
+        return self._runner
+
+    def count(self, samples: int | None) -> int:
+        if self.default_samples is None:
+            return self.members
+        if samples is not None and self.limit is not None and samples > self.limit:
+            raise UQError(
+                f"{samples} draws were asked for, but this model holds only {self.limit}.",
+                f"Ask for at most {self.limit}, or convert and fit it again with more members.",
+            )
+        return samples or self.default_samples
+
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        count = self.count(request.samples)
+        plan = DrawPlan(count, self.members, request.seed, request.per_input, count <= self.count(None))
+        if request.plain:
+            return (Draws(self.runner.plain(inputs, plan.draw(index))[None]) for index in range(count))
+        return map(Draws, self.runner.infer(inputs, plan))
+
+    def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
+        if plain:
+            return self.runner.plain(inputs, None)
+        return next(self.runner.infer(inputs, DrawPlan(1, 1, None, recurs=True)))[0]
+
+    def full_output(self, inputs: Inputs) -> Any:
+        with self.runner.under(None):
+            return self.net(*inputs.args, **inputs.kwargs)
+
+    def next_member(self) -> int:
+        self.steps += 1
+        return (self.steps - 1) % self.members
+
+    def training_draws(self, inputs: Inputs, members: Sequence[int]) -> list[Tensor]:
+        return self.runner.train(inputs, [Draw(member, member, None, per_input=True) for member in members])
+
+    def training_draw(self, inputs: Inputs) -> Tensor:
+        return self.training_draws(inputs, [self.next_member()])[0]
+
+    def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
+        """Every input meets every member."""
+        losses = [criterion(outputs) for outputs in self.training_draws(inputs, range(self.members))]
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+
+    def source_net(self) -> nn.Module | None:
+        return self.net

@@ -1,0 +1,170 @@
+"""ABNN (Franchi et al., 2024): y = gamma * xhat * (1 + alpha * eps) + beta, in several modes.
+
+A draw calls the source's own norm layer with another gamma and beta, so every kind of norm keeps its
+settings and its fused activation.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.errors import UQError
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.layers import fused_layers, gain_shape
+from uqconvert.graph.plan import Edit, Plan, Skip
+from uqconvert.graph.regions import Region
+from uqconvert.graph.rewriting import Wrapper, join, module_at, replace_module
+from uqconvert.graph.survey import Site, Survey
+from uqconvert.inference.noise import Draw, NoiseLayer
+from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
+from uqconvert.limits import MAX_MEMBERS
+from uqconvert.methods.base import Method, Setup, usable
+from uqconvert.methods.members import MemberNorm
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe
+
+_DRAWS_PER_MODE = 3
+
+
+class NoisyGain(MemberNorm):
+    """Noise for each channel, which is a change of gamma and so folds into the convolution before it."""
+
+    def __init__(self, net: nn.Module, path: str, modes: int, alpha: float) -> None:
+        super().__init__(net, path, modes)
+        self.alpha = alpha
+
+    def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
+        tensors, name = super().tensors(net, draw), join(self.path, "weight")
+        gain = tensors[name]
+        return tensors | {
+            name: torch.addcmul(gain, gain, draw.normal(self.path, gain.shape, gain), value=self.alpha)
+        }
+
+
+class ElementNoise(NoiseLayer):
+    """Multiplies each element by 1 + alpha * eps."""
+
+    def __init__(self, site: str, alpha: float, batch_axes: Sequence[int]) -> None:
+        super().__init__(site)
+        self.alpha, self.batch_axes = alpha, tuple(batch_axes)
+
+    def forward(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
+        if self.draw is None:
+            return x
+        noise = self.draw.normal_like(self.next_site(), x, self.batch_axes) * self.alpha
+        # x + (x - shift) * noise, in one pass over the batch.
+        return x * (1 + noise) if shift is None else torch.addcmul(-shift * noise, x, 1 + noise)
+
+
+class ElementNoisyNorm(Wrapper):
+    """The authors' variant. A fused activation is lifted out of the norm, to come after the noise."""
+
+    def __init__(self, norm: nn.Module, noise: ElementNoise, channel_axis: int) -> None:
+        super().__init__(norm)
+        self.noise, self.channel_axis = noise, channel_axis
+        lifted = fused_layers(norm)
+        self.after = nn.Sequential(*lifted.values())
+        for name in lifted:
+            setattr(norm, name, nn.Identity())
+
+    def forward(self, x: Tensor) -> Tensor:
+        y, beta = self.inner(x), getattr(self.inner, "bias", None)
+        if beta is not None and self.channel_axis == 1:
+            beta = beta.reshape(-1, *[1] * (y.ndim - 2))
+        return self.after(self.noise(y, beta))
+
+
+class ModeSampler(NetworkSampler):
+    """Each training step trains one mode, in turn, so it costs one pass. Each mode favours its own classes."""
+
+    class_weights: Tensor
+
+    def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
+        mode = self.next_member()
+        return criterion(
+            self.training_draws(inputs, [mode])[0],
+            class_weights=self.class_weights[mode] if self.class_weights.shape[1] > 1 else None,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ABNN(Method):
+    """Add noise to the norm layers, and fine-tune them into a few modes that share all other weights."""
+
+    name = "abnn"
+    default_start = "all"
+    recipe = Recipe(lr=0.005, epochs=5, data_free=True)
+
+    modes: int = option(
+        3,
+        "The number of modes. Each has its own gamma, beta and statistics.",
+        at_least=1,
+        at_most=MAX_MEMBERS,
+    )
+    alpha: float = option(0.03, "The standard deviation of the noise.", at_least=0)
+    noise: Literal["channel", "element"] = option(
+        "channel", "One value for each channel, or for each element."
+    )
+    prior_weight: float = option(
+        2.0, "The loss weight of the classes that a mode favours; 1 is no prior.", at_least=1
+    )
+    train: Literal["norms", "all"] = option("norms", "Which weights the fine-tune changes.")
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        sites, skips = usable(survey.layers("norm"), region)
+        edits = []
+        for site in sites:
+            if reason := self._obstacle(site, module_at(survey.net, site.path)):
+                skips.append(Skip(site.path, reason))
+            else:
+                settings = {"channel_axis": site.channel_axis, "batch_axes": list(site.batch_axes)}
+                edits.append(
+                    Edit(site.path, f"norm with {self.modes} modes and {self.noise} noise", settings)
+                )
+        if not edits:
+            raise UQError(
+                "abnn works on norm layers, and the chosen part of this network has none that it can use.",
+                "Use mc-dropout or batch-ensemble, which fit any network"
+                + (", or widen start and include." if survey.layers("norm") else "."),
+            )
+        return Plan(tuple(edits), tuple(skips))
+
+    def _obstacle(self, site: Site, norm: nn.Module) -> str | None:
+        if gain_shape(norm) is None:
+            return "it has no gain to put noise on"
+        if self.noise == "element" and site.use != "called":
+            return "its parent reads its weights and never calls it, so only noise='channel' reaches it"
+        return None
+
+    def lacks_spread_until_trained(self) -> bool:
+        return self.alpha == 0 and self.modes > 1
+
+    def build(self, setup: Setup) -> Sampler:
+        net, edits = setup.net, setup.plan.edits
+        if self.train == "all":
+            setup.train_region()
+        norms = [module_at(net, edit.path) for edit in edits]
+        for norm in norms:
+            norm.requires_grad_(False)
+        if self.noise == "channel":
+            modes: list[MemberNorm] = [NoisyGain(net, edit.path, self.modes, self.alpha) for edit in edits]
+        else:
+            modes = [MemberNorm(net, edit.path, self.modes) for edit in edits]
+            for edit, norm in zip(edits, norms, strict=True):
+                noise = ElementNoise(edit.path, self.alpha, edit.settings["batch_axes"])
+                replace_module(net, norm, ElementNoisyNorm(norm, noise, edit.settings["channel_axis"]))
+        sampler = ModeSampler(net, modes, members=self.modes, samples=self.modes * _DRAWS_PER_MODE)
+        sampler.register_buffer("class_weights", self._random_prior(setup.task.outputs).to(modes[0].weight))
+        sampler.adapting_norms = [norm for norm in setup.region_norms() if norm in norms]
+        sampler.steps_per_round = self.modes
+        return sampler
+
+    def _random_prior(self, classes: int) -> Tensor:
+        weights = torch.ones(self.modes, classes)
+        for mode in weights:
+            mode[torch.randperm(classes)[: math.isqrt(classes)]] = self.prior_weight
+        return weights

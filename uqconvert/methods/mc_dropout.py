@@ -1,0 +1,207 @@
+"""MC dropout (Gal and Ghahramani, 2016): dropout that stays on in prediction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.data.sources import Data
+from uqconvert.errors import UQError
+from uqconvert.evaluation.calibration import choose_noise
+from uqconvert.graph.dropout_calls import take_over_calls
+from uqconvert.graph.plan import Edit, Plan, Skip
+from uqconvert.graph.regions import Region, blocks, channel_axis_of
+from uqconvert.graph.rewriting import Wrapper, is_within, module_at, replace_module
+from uqconvert.graph.survey import Site, Survey
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.noise import NoiseLayer
+from uqconvert.inference.sampler import NetworkSampler, Sampler
+from uqconvert.methods.base import Method, Setup
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe
+
+INSERTED, TAKEN_OVER = "dropout inserted before it", "its dropout kept on"
+_DEFAULT_RATE = 0.05
+_RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
+_DRAWS = 16
+
+
+class Dropout(NoiseLayer):
+    """Drops elements or, with a `channel_axis`, whole channels. `rate` is a buffer, since tuning sets it."""
+
+    rate: Tensor
+
+    def __init__(self, site: str, rate: float, batch_axes: Sequence[int], channel_axis: int | None) -> None:
+        super().__init__(site)
+        self.batch_axes, self.channel_axis = tuple(batch_axes), channel_axis
+        self.register_buffer("rate", torch.tensor(rate))
+
+    @property
+    def p(self) -> float:
+        """Attention layers read this from the nn.Dropout that stood here."""
+        return self.rate.item()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.draw is None:
+            return x
+        shape = list(x.shape)
+        if self.channel_axis is not None:
+            shape = [
+                size if axis in (*self.batch_axes, self.channel_axis % x.ndim) else 1
+                for axis, size in enumerate(shape)
+            ]
+        kept = self.draw.uniform_like(self.next_site(), x, self.batch_axes, shape) >= self.rate
+        return x * (kept / (1 - self.rate.float())).to(x.dtype)
+
+
+class DropoutBefore(Wrapper):
+    def __init__(self, inner: nn.Module, dropout: Dropout) -> None:
+        super().__init__(inner)
+        self.inserted_dropout = dropout
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            return self.inner(self.inserted_dropout(args[0]), *args[1:], **kwargs)
+        name = next(iter(kwargs))
+        return self.inner(**kwargs | {name: self.inserted_dropout(kwargs[name])})
+
+
+@dataclass(frozen=True, kw_only=True)
+class MCDropout(Method):
+    """Keep the network's own dropout on in prediction, or insert some before each block.
+
+    A network with dropout gets no more unless you choose a part with start or include. One without gets it
+    in the last stage. The fine-tune is optional.
+    """
+
+    name = "mc-dropout"
+    recipe = Recipe(lr=0.002, epochs=0, data_free=True, adapts_statistics=False)
+
+    p: float | None = option(
+        None,
+        "The drop rate. Default: the model's own; 0.05 where inserted, or chosen on --val.",
+        above=0,
+        below=1,
+    )
+    noise: Literal["element", "channel"] = option(
+        "element", "Whether inserted dropout drops elements or whole channels."
+    )
+    drop_inputs: bool = option(False, "Also drop the network's input features, as Gal does for tables.")
+
+    def first_module(self, survey: Survey) -> str:
+        return "all" if self._only_own_dropout(survey) else super().first_module(survey)
+
+    def _only_own_dropout(self, survey: Survey) -> bool:
+        return not (self.start or self.include) and any(site.use == "called" for site in _own_dropout(survey))
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        new_sites = self._insertion_points(survey, region)
+        # Dropout just before the region's first layer belongs to the region.
+        own = [
+            site for site in _own_dropout(survey) if site in region or _leads_into(site, new_sites, survey)
+        ]
+        running = [site for site in own if site.use == "called"]
+        if self._only_own_dropout(survey):
+            new_sites = [site for site in new_sites if _takes_raw_input(site, survey)]
+        new_sites = [
+            s
+            for s in new_sites
+            if not s.after_dropout and not any(is_within(o.path, s.path) for o in running)
+        ]
+        edits = [self._edit(site, TAKEN_OVER, site.rate, site.channel_axis) for site in running]
+        for site in new_sites:
+            axis = channel_axis_of(survey, site, site.input_shape or ()) if self.noise == "channel" else None
+            edits.append(self._edit(site, INSERTED, _DEFAULT_RATE, axis))
+        if not edits:
+            raise UQError(
+                "mc-dropout finds no place for dropout in the chosen part of this network.",
+                "Widen start and include, set drop_inputs, or use laplace for a network of one layer.",
+            )
+        skips = [
+            Skip(site.path, "this dropout does not run in eval mode") for site in own if site not in running
+        ]
+        return Plan(tuple(edits), tuple(skips))
+
+    def _insertion_points(self, survey: Survey, region: Region) -> list[Site]:
+        paths = [site.path for site in survey.sites]
+        globs = (*self.include, *self.exclude)
+        named = [
+            region.start.path,
+            *(path for path in paths if any(fnmatchcase(path, glob) for glob in globs)),
+        ]
+
+        def must_open(block: str) -> bool:
+            return block not in named and any(is_within(path, block) for path in named)
+
+        found = [site for site in blocks(survey, must_open) if site.takes_floats]
+        return [
+            site for site in found if (self.drop_inputs if _takes_raw_input(site, survey) else site in region)
+        ]
+
+    def _edit(self, site: Site, action: str, rate: float, channel_axis: int | None) -> Edit:
+        settings = {"rate": self.p or rate, "batch_axes": list(site.batch_axes), "channel_axis": channel_axis}
+        return Edit(site.path, action, settings | {"call": site.call})
+
+    def build(self, setup: Setup) -> Sampler:
+        net = setup.net
+        setup.train_region()
+        modules = [module_at(net, edit.path) for edit in setup.plan.edits]
+        calls: dict[nn.Module, dict[int, nn.Module]] = {}
+        for edit, module in zip(setup.plan.edits, modules, strict=True):
+            settings = edit.settings
+            layer = Dropout(
+                _site_name(edit), settings["rate"], settings["batch_axes"], settings["channel_axis"]
+            )
+            if settings["call"] is not None:
+                calls.setdefault(module, {})[settings["call"]] = layer
+            else:
+                replace_module(
+                    net, module, DropoutBefore(module, layer) if edit.action == INSERTED else layer
+                )
+        for owner, layers in calls.items():
+            take_over_calls(owner, layers)
+        return NetworkSampler(net.to(setup.example.tensors()[0].device), samples=_DRAWS)
+
+    def tune(self, model: UncertainModel, val: Data) -> None:
+        """Choose the rate of inserted dropout. The model's own was trained at its rate, and keeps it."""
+        inserted = [
+            module.inserted_dropout for module in model.modules() if isinstance(module, DropoutBefore)
+        ]
+
+        def set_rate(rate: float) -> None:
+            for layer in inserted:
+                layer.rate.fill_(rate)
+
+        if self.p is None and inserted:
+            choose_noise(model, val, "p", _RATES, set_rate)
+
+
+def _site_name(edit: Edit) -> str:
+    return edit.path if edit.settings["call"] is None else f"{edit.path}()[{edit.settings['call']}]"
+
+
+def _own_dropout(survey: Survey) -> list[Site]:
+    """Alpha dropout is left out: it does not set values to zero."""
+    return [site for site in survey.layers("dropout") if 0 < site.rate < 1 and "Alpha" not in site.layer]
+
+
+def _takes_raw_input(site: Site, survey: Survey) -> bool:
+    """Whether no layer with weights runs before it."""
+    weighted = (
+        s
+        for s in survey.sites
+        if s.use != "unused" and (s.kind in ("linear", "conv") or "Embedding" in s.layer)
+    )
+    return site.order <= min((s.order for s in weighted), default=site.order)
+
+
+def _leads_into(dropout: Site, sites: Sequence[Site], survey: Survey) -> bool:
+    before = [other for other in _own_dropout(survey) if other.use == "called"]
+    return any(
+        site.after_dropout
+        and dropout is max((o for o in before if o.order < site.order), key=lambda o: o.order, default=None)
+        for site in sites
+    )

@@ -1,0 +1,23 @@
+"""A network as it is, behind the interface of a converted one."""
+
+from dataclasses import dataclass
+
+from uqconvert.graph.plan import Edit, Plan
+from uqconvert.graph.regions import Region
+from uqconvert.graph.survey import Survey
+from uqconvert.inference.sampler import NetworkSampler, Sampler
+from uqconvert.methods.base import Method, Setup
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Method):
+    name = "source"
+    default_start = "all"
+    deterministic = True
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        return Plan((Edit("", "kept as it is"),))
+
+    def build(self, setup: Setup) -> Sampler:
+        setup.train_region()
+        return NetworkSampler(setup.net)

@@ -1,0 +1,68 @@
+"""Options of methods and tasks. One dataclass field gives the keyword, the flag, its help and its check."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from uqconvert.errors import UQError
+
+
+def option(default: Any, help: str, **bounds: float) -> Any:
+    """A field that users set. `bounds` are any of `at_least`, `above`, `at_most` and `below`."""
+    return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
+
+
+def options_of(cls: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
+
+
+def check_names(owner: str, given: Mapping[str, Any], known: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean '{near[0]}'? " if near else ""
+            raise UQError(f"{owner} has no option '{name}'.", f"{hint}Its options: {', '.join(known)}.")
+
+
+def check_options(instance: Any) -> None:
+    """Check each option's type and range, and store it in its plain form."""
+    hints = typing.get_type_hints(type(instance))
+    for field in options_of(instance):
+        value = _plain(field.name, getattr(instance, field.name), hints[field.name])
+        if isinstance(value, int | float):
+            check_range(field.name, value, **field.metadata["bounds"])
+        object.__setattr__(instance, field.name, value)
+
+
+def check_range(name: str, value: float, **bounds: float) -> None:
+    tests = {"at_least": float.__ge__, "above": float.__gt__, "at_most": float.__le__, "below": float.__lt__}
+    if not math.isfinite(value) or not all(
+        tests[kind](float(value), float(bound)) for kind, bound in bounds.items()
+    ):
+        wanted = " and ".join(f"{kind.replace('_', ' ')} {bound:g}" for kind, bound in bounds.items())
+        raise UQError(f"{name}={value} is out of range.", f"It must be {wanted or 'finite'}.")
+
+
+def _plain(name: str, value: Any, hint: Any) -> Any:
+    kinds = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+    for kind in kinds:
+        if typing.get_origin(kind) is Literal:
+            if value in typing.get_args(kind):
+                return value
+        elif typing.get_origin(kind) is tuple:
+            items = () if value is None else value if isinstance(value, tuple | list) else (value,)
+            return tuple(_plain(name, item, typing.get_args(kind)[0]) for item in items)
+        elif kind in (int, float):
+            if isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(
+                value, bool
+            ):
+                return kind(value)
+        elif isinstance(value, kind):
+            return value
+    wanted = [repr(choice) for kind in kinds for choice in typing.get_args(kind)] or [kinds[0].__name__]
+    raise UQError(f"{name}={value!r} is not valid.", f"Use {' or '.join(wanted)}.")

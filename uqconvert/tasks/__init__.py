@@ -1,0 +1,15 @@
+"""Likelihoods: the loss, how draws combine, and the metrics. Methods never branch on the task."""
+
+from uqconvert.errors import UQError
+from uqconvert.tasks.base import Task
+from uqconvert.tasks.classes import Binary, Classification, Multilabel, Segmentation
+
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, Binary, Multilabel, Segmentation)
+}
+
+
+def task_class(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise UQError(f"There is no task '{name}'.", f"Use one of: {', '.join(TASKS)}.")
+    return TASKS[name]

@@ -1,0 +1,83 @@
+"""What a network's draws are, and what they combine into."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from uqconvert.errors import UQError
+
+
+class Spread(ABC):
+    """A Gaussian around an output, known in closed form, which stands for many draws."""
+
+    @abstractmethod
+    def variance(self) -> Tensor:
+        """The variance of each output, [batch, ...]."""
+
+    @abstractmethod
+    def deviations(self) -> Tensor:
+        """Seeded draws from it with mean zero, [draws, batch, ...], by the same noise for every input."""
+
+    def covariance(self) -> Tensor:
+        """[batch, outputs, outputs]"""
+        return self.variance().flatten(1).diag_embed()
+
+    def mean_logits(self, logits: Tensor, temperature: float) -> Tensor | None:
+        """Logits whose softmax is the mean probability, or None to average over `deviations`."""
+        return None
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Some draws' raw outputs, [draws, batch, ...], each with the same `weight` in the average.
+
+    With a `spread` there is one draw: the mean of that Gaussian.
+    """
+
+    outputs: Tensor
+    weight: float = 1.0
+    spread: Spread | None = None
+
+    def sampled(self) -> Tensor:
+        return self.outputs if self.spread is None else self.outputs + self.spread.deviations()
+
+
+class Distribution(Protocol):
+    """A regression model's predictive distribution."""
+
+    def interval(self, level: float) -> tuple[Tensor, Tensor]: ...
+
+    def log_prob(self, targets: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The result of every method. A field that does not apply to the task is None.
+
+    For classes, `entropy` = `aleatoric` (expected entropy) + `epistemic` (mutual information), in nats,
+    and `disagreement` is the share of pairs of draws that name different classes. For regression,
+    `variance` = `aleatoric` + `epistemic`.
+    """
+
+    aleatoric: Tensor
+    epistemic: Tensor
+    probs: Any = None
+    log_probs: Any = None
+    entropy: Any = None
+    label: Any = None
+    confidence: Any = None
+    disagreement: Any = None
+    mean: Any = None
+    variance: Any = None
+    covariance: Any = None
+    distribution: Distribution | None = None
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The lower and upper ends of the central interval that holds `level` of the probability."""
+        if self.distribution is None:
+            raise UQError(
+                "Only a regression model has intervals.", "Use probs, or convert with task='regression'."
+            )
+        return self.distribution.interval(level)

@@ -1,0 +1,191 @@
+"""`finetune`: open the data, settle the recipe, and let the method fit."""
+
+import copy
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.sources import Data
+from uqconvert.errors import UQError
+from uqconvert.evaluation.opening import open_for, open_training_data, require_labels
+from uqconvert.graph.inputs import Inputs
+from uqconvert.hardware import resolve_device, resolve_precision
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.sampler import NetworkSampler, Sampler
+from uqconvert.inference.state import copy_of_state, restore_state
+from uqconvert.messages import note
+from uqconvert.options import check_range
+from uqconvert.training.loop import Recipe, Run, diverged
+from uqconvert.training.resuming import Journal
+from uqconvert.training.synthesis import synthesise
+
+# With less than this, the data's norm statistics are worse than the source's.
+_FEWEST_EXAMPLES, _FEWEST_PER_CLASS, _SMALLEST_BATCH = 1000, 10, 16
+# An epoch on synthesised inputs is this many steps on batches of this size.
+_SYNTHETIC_STEPS, _SYNTHETIC_BATCH = 9, 8
+
+
+def finetune(
+    model: UncertainModel,
+    train: Any = None,
+    epochs: int | None = None,
+    val: Any = None,
+    *,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    optimizer: Literal["sgd", "adam"] | None = None,
+    distil: float | None = None,
+    augment: bool = True,
+    patience: int | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    precision: str | None = "auto",
+    workers: int = 0,
+    checkpoint: str | PathLike[str] | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> UncertainModel:
+    """Fit the method in place, and return the model in eval mode, on the device where it was.
+
+    `train` is a folder, a CSV file, a Dataset, a DataLoader or a pair of tensors. Without labels the source
+    is distilled on it, and with None on synthesised inputs. `val` sets the amount of noise and, with
+    `patience`, stops early. A setting left at None takes the method's default. `checkpoint` is a file that
+    holds the state after each epoch, for `resume`. If the run fails, the model is left as it was.
+    """
+    recipe = _recipe(model, epochs=epochs, lr=lr, batch_size=batch_size, optimizer=optimizer, distil=distil)
+    if recipe.trains and not recipe.epochs:
+        return model.eval()
+    home, target = model.device, resolve_device(device)
+    before, task = copy_of_state(model), copy.deepcopy(model.task)
+    try:
+        model.eval().to(target)
+        model.task = task.uncalibrated()
+        data = None if train is None else open_training_data(model, train)
+        held = None if val is None else require_labels(open_for(model, val, "val"), "Validation")
+        if patience is not None and held is None:
+            raise UQError("patience stops early by the validation loss.", "Pass val= (--val) too.")
+        if data is None:
+            data, recipe = (
+                _synthetic_data(model, recipe, seed, progress),
+                replace(recipe, batch_size=_SYNTHETIC_BATCH),
+            )
+        identity = (
+            _identity(model, before, data, recipe, seed, augment, patience, precision) if checkpoint else ""
+        )
+        journal = Journal(model, Path(checkpoint) if checkpoint else None, identity, resume)
+        teacher = _teacher(model, data, recipe)
+        _freeze_statistics(
+            model, not recipe.adapts_statistics or train is None or _is_little(model, data, recipe)
+        )
+        _fit(
+            Run(
+                model,
+                data,
+                held,
+                recipe,
+                seed,
+                augment,
+                workers,
+                resolve_precision(precision, target),
+                patience,
+                teacher,
+                journal,
+                progress,
+            )
+        )
+    except BaseException:
+        restore_state(model, before, resize=True)
+        model.task = task
+        raise
+    finally:
+        _freeze_statistics(model, False)
+        model.eval().to(home)
+    model.record |= {"data_free": train is None, "calibrated": False, "untrained_head": False}
+    return model
+
+
+def _fit(run: Run) -> None:
+    model = run.model
+    model.method.fit(model, run)
+    model.eval()
+    if not all(tensor.isfinite().all() for tensor in model.parameters()):
+        raise diverged("The weights became NaN or infinite")
+    if run.val is not None:
+        model.method.tune(model, run.val)
+
+
+def _recipe(model: UncertainModel, **settings: Any) -> Recipe:
+    if not isinstance(model, UncertainModel):
+        raise UQError(
+            f"A {type(model).__name__} cannot be fine-tuned.", "Pass the model that uq.convert returns."
+        )
+    default = model.method.recipe
+    recipe = replace(default, epochs=default.epochs or 1)
+    if settings["optimizer"] not in (None, "sgd", "adam"):
+        raise UQError(f"There is no optimizer '{settings['optimizer']}'.", "Use sgd or adam.")
+    if settings["optimizer"] not in (None, default.optimizer):
+        recipe = replace(recipe, lr=default.lr * (0.1 if settings["optimizer"] == "adam" else 10))
+    recipe = replace(recipe, **{name: value for name, value in settings.items() if value is not None})
+    check_range("epochs", recipe.epochs, at_least=0)
+    check_range("lr", recipe.lr, above=0)
+    check_range("batch_size", recipe.batch_size, at_least=1)
+    check_range("distil", recipe.distil, at_least=0, at_most=1)
+    return replace(recipe, distil=0.0) if model.record.get("untrained_head") else recipe
+
+
+def _synthetic_data(model: UncertainModel, recipe: Recipe, seed: int, show_progress: bool) -> Data:
+    if not recipe.data_free:
+        raise UQError(f"{model.method.name} needs training data.", "Pass it as --data, or to uq.finetune.")
+    _require_trained_head(model)
+    net = model.source_net() or model.sampler.source_net() or model.sampler
+    inputs = synthesise(net, model.probe_inputs(), seed, show_progress)
+    note(
+        "No data was given, so the source is distilled on synthesised inputs. The result is data-free and uncalibrated."
+    )
+    rows = torch.arange(max(_SYNTHETIC_STEPS * _SYNTHETIC_BATCH, inputs.batch_size)) % inputs.batch_size
+    return open_for(model, model.in_original_units(inputs.tensors()[0]).cpu()).take(rows)
+
+
+def _require_trained_head(model: UncertainModel) -> None:
+    if model.record.get("untrained_head"):
+        raise UQError(
+            "A new head can only learn from labels.", "Pass labelled data as --data, or to uq.finetune."
+        )
+
+
+def _teacher(model: UncertainModel, data: Data, recipe: Recipe) -> Callable[[Inputs], Tensor] | None:
+    """The source or, where the model no longer holds it, the model as it is now with noise off."""
+    if not recipe.trains or (data.labelled and not recipe.distil):
+        return None
+    _require_trained_head(model)
+    net = model.source_net()
+    teacher = copy.deepcopy(model.sampler) if net is None else NetworkSampler(net).eval()
+    return torch.no_grad()(lambda inputs: teacher.centre(inputs, plain=False))
+
+
+def _is_little(model: UncertainModel, data: Data, recipe: Recipe) -> bool:
+    fewest = max(_FEWEST_EXAMPLES, _FEWEST_PER_CLASS * model.task.outputs)
+    size, batches = data.size, data.batch_count(recipe.batch_size)
+    little = size is None or batches is None or size < fewest or size / batches < _SMALLEST_BATCH - 1
+    if little and model.sampler.adapting_norms:
+        note("With little data or small batches, the norm statistics stay frozen.")
+    return little
+
+
+def _freeze_statistics(model: UncertainModel, frozen: bool) -> None:
+    for sampler in model.modules():
+        if isinstance(sampler, Sampler):
+            sampler.statistics_frozen = frozen
+
+
+def _identity(model: UncertainModel, state: dict[str, Tensor], data: Data, *settings: Any) -> str:
+    first_inputs, _ = next(iter(data.batches(2)))
+    sums = [tensor.double().sum().item() for tensor in (*state.values(), *Inputs.of(first_inputs).tensors())]
+    rounded = [f"{value:.4g}" for value in sums]
+    return hashlib.sha256(repr((model.method, model.task, data.size, settings, rounded)).encode()).hexdigest()

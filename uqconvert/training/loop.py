@@ -1,0 +1,189 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.sources import Batch, Data
+from uqconvert.errors import UQError
+from uqconvert.graph.inputs import Inputs
+from uqconvert.hardware import computing_in
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.noise import seeded_generator
+from uqconvert.messages import progress
+from uqconvert.training.resuming import Journal
+from uqconvert.training.stopping import EarlyStopping
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A method's defaults for the fine-tune.
+
+    `distil` is the share of the loss that matches the source, where there are labels. `data_free` says
+    that the method can learn from synthesised inputs. One that `trains` nothing only needs to see the data.
+    """
+
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    lr: float = 0.005
+    epochs: int = 5
+    batch_size: int = 64
+    distil: float = 0.0
+    max_gradient_norm: float | None = 5.0
+    adapts_statistics: bool = True
+    data_free: bool = False
+    trains: bool = True
+
+
+def cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2
+
+
+@dataclass
+class Run:
+    """What a method's `fit` works with. `recipe` already holds the user's settings."""
+
+    model: UncertainModel
+    data: Data
+    val: Data | None
+    recipe: Recipe
+    seed: int
+    augment: bool
+    workers: int
+    precision: torch.dtype | None
+    patience: int | None
+    teacher: Callable[[Inputs], Tensor] | None
+    journal: Journal
+    show_progress: bool
+    stage: int = 0
+
+    def batches(
+        self, *key: object, data: Data | None = None, augment: bool = False, batch_size: int | None = None
+    ) -> Iterator[Batch]:
+        """One shuffled pass, in an order that the seed and `key` decide."""
+        size = batch_size or self.recipe.batch_size
+        return iter(
+            (data or self.data).batches(
+                size, shuffle=True, augment=augment, seed=self._seed(*key), workers=self.workers
+            )
+        )
+
+    def _seed(self, *key: object) -> int:
+        return seeded_generator(self.seed, *key).initial_seed() % 2**31
+
+    def steps_per_epoch(self, data: Data | None = None) -> int:
+        data = data or self.data
+        count = data.batch_count(self.recipe.batch_size) or sum(1 for _ in self.batches(data=data))
+        return count * self._repeats(count)
+
+    def _repeats(self, batches: int) -> int:
+        """With very little data, each batch is used again until every member has had a step."""
+        return math.ceil(self.model.sampler.steps_per_round / max(batches, 1))
+
+    def optimizer(self, groups: list[dict[str, Any]] | None = None) -> torch.optim.Optimizer:
+        groups = self.model.param_groups(self.recipe.lr) if groups is None else groups
+        if not groups:
+            raise UQError(
+                "The model has no parameters to train.", "Convert a larger part of it, or use --finetune 0."
+            )
+        if self.recipe.optimizer == "adam":
+            return torch.optim.AdamW(groups, fused=True)
+        return torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=True)
+
+    def train(
+        self,
+        *,
+        data: Data | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        schedule: Callable[[float], float] = cosine,
+        after_step: Callable[[int, int], None] | None = None,
+        title: str = "Fine-tuning",
+    ) -> None:
+        """Train for the recipe's epochs. `schedule` maps the share done to a factor on each rate, and
+        `after_step` gets the steps done and the total. Each call is one stage, which a resumed run skips
+        if it was finished; so whatever a stage produces must be in the model's `state_dict`."""
+        self.stage += 1
+        if self.journal.has_finished(self.stage):
+            return
+        optimizer = optimizer or self.optimizer()
+        handle = self.model.attach(optimizer)
+        stage = _Stage(self, data or self.data, optimizer, schedule, after_step)
+        stopping = EarlyStopping(self.model, self.val, self.patience)
+        followers = {"optimizer": optimizer, "handle": handle, "stopping": stopping}
+        try:
+            first = self.journal.restore(self.stage, followers)
+            with progress(title, stage.steps * (self.recipe.epochs - first), self.show_progress) as advance:
+                for epoch in range(first, self.recipe.epochs):
+                    stage.epoch(epoch, self._seed(self.stage, epoch, "noise"), advance)
+                    if stopping.should_stop():
+                        break
+                    self.journal.record(self.stage, epoch + 1, followers)
+            stopping.keep_best()
+        finally:
+            handle.detach()
+            self.model.eval().zero_grad(set_to_none=True)
+
+
+class _Stage:
+    def __init__(
+        self,
+        run: Run,
+        data: Data,
+        optimizer: torch.optim.Optimizer,
+        schedule: Callable[[float], float],
+        after_step: Callable[[int, int], None] | None,
+    ) -> None:
+        self.run, self.data, self.optimizer, self.schedule, self.after_step = (
+            run,
+            data,
+            optimizer,
+            schedule,
+            after_step,
+        )
+        self.rates = [group["lr"] for group in optimizer.param_groups]
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.steps = run.steps_per_epoch(data)
+        self.repeats = run._repeats(data.batch_count(run.recipe.batch_size) or self.steps)
+        self.device = run.model.device
+
+    def epoch(self, epoch: int, seed: int, advance: Callable[[str], None]) -> None:
+        run, done = self.run, epoch * self.steps
+        run.model.train()
+        with (
+            torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []),
+            torch.enable_grad(),
+        ):
+            torch.manual_seed(seed)
+            for x, y in run.batches(run.stage, epoch, data=self.data, augment=run.augment):
+                for _ in range(self.repeats):
+                    loss = self._step(x, y, done)
+                    done += 1
+                    advance(f"epoch {epoch + 1} of {run.recipe.epochs}, loss {loss:.3f}")
+
+    def _step(self, x: Any, y: Tensor | None, done: int) -> float:
+        run, total = self.run, self.steps * self.run.recipe.epochs
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * self.schedule(min(done / total, 1))
+        with computing_in(run.precision, self.device):
+            teacher = run.teacher(run.model.inputs(x)) if run.teacher else None
+            loss = run.model.loss(x, y, teacher=teacher, distil=run.recipe.distil)
+        if not math.isfinite(value := loss.item()):
+            raise diverged(f"The loss became {value} at step {done + 1}")
+        self.optimizer.zero_grad(set_to_none=True)
+        loss.backward()
+        if run.recipe.max_gradient_norm:
+            torch.nn.utils.clip_grad_norm_(self.parameters, run.recipe.max_gradient_norm, foreach=True)
+        self.optimizer.step()
+        if self.after_step:
+            self.after_step(done + 1, total)
+        return value
+
+
+def diverged(what: str) -> UQError:
+    return UQError(
+        f"{what}, so the run was stopped and nothing was saved.",
+        "Lower --lr, use --precision float32, or look for NaN in the data.",
+    )

@@ -1,0 +1,70 @@
+"""Keep a fine-tune's state after each epoch, so that an interrupted one can go on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from uqconvert.errors import UQError, brief
+from uqconvert.files.atomic import replacing
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.state import copy_of_state, restore_state
+from uqconvert.messages import note
+
+
+class Journal:
+    """Does nothing without a `path`. `identity` describes the run: only the same run can be resumed."""
+
+    def __init__(self, model: UncertainModel, path: Path | None, identity: str, resume: bool) -> None:
+        self.model, self.path, self.identity = model, path, identity
+        self.saved: dict[str, Any] | None = None
+        if resume and path is not None and path.exists():
+            self.saved = self._read(path)
+            note(f"Resuming after epoch {self.saved['epoch']}.")
+        elif resume:
+            note("No epoch was finished before, so the fine-tune starts from the beginning.")
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        remedy = "Repeat the interrupted command exactly, or leave out --resume to start again."
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            identity = saved["identity"]
+        except Exception as error:  # A damaged pickle can fail in any way.
+            raise UQError(f"{path} is damaged: {brief(error)}.", remedy) from error
+        if identity != self.identity:
+            raise UQError(f"{path} comes from a run with other settings, weights or data.", remedy)
+        return saved
+
+    def has_finished(self, stage: int) -> bool:
+        if self.saved is None or stage >= self.saved["stage"]:
+            return False
+        # The method may look at what this stage produced before it starts the next.
+        restore_state(self.model, self.saved["model"], resize=True)
+        return True
+
+    def restore(self, stage: int, followers: Mapping[str, Any]) -> int:
+        """The first epoch of this stage that is still to do."""
+        if self.saved is None or stage != self.saved["stage"]:
+            return 0
+        restore_state(self.model, self.saved["model"], resize=True)
+        for module, steps in zip(self._counters(), self.saved["steps"], strict=True):
+            module.steps = steps
+        for name, follower in followers.items():
+            follower.load_state_dict(self.saved[name])
+        return self.saved["epoch"]
+
+    def record(self, stage: int, epoch: int, followers: Mapping[str, Any]) -> None:
+        if self.path is not None:
+            state = {name: follower.state_dict() for name, follower in followers.items()}
+            state |= {
+                "identity": self.identity,
+                "stage": stage,
+                "epoch": epoch,
+                "model": copy_of_state(self.model),
+            }
+            with replacing(self.path) as temporary:
+                torch.save(state | {"steps": [module.steps for module in self._counters()]}, temporary)
+
+    def _counters(self) -> list[Any]:
+        return [module for module in self.model.modules() if isinstance(vars(module).get("steps"), int)]
