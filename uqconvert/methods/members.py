@@ -1,13 +1,16 @@
 """Tensors that each member of an ensemble has its own copy of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from uqconvert.graph.layers import gain_shape, has_statistics
-from uqconvert.graph.rewriting import join, module_at
+from uqconvert.graph.layers import gain_shape, has_statistics, updates_statistics
+from uqconvert.graph.rewriting import join, module_at, tensor_at
 from uqconvert.inference.noise import Draw, Variation
+from uqconvert.methods.base import Setup
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 def stacked(tensor: Tensor, members: int) -> Tensor:
@@ -43,11 +46,7 @@ class MemberNorm(Variation):
                 name, nn.Parameter(stacked(like.new_full(shape, fill) if own is None else own, members))
             )
         if has_statistics(norm):
-            statistics = [
-                name
-                for name in ("running_mean", "running_var")
-                if isinstance(getattr(norm, name, None), Tensor)
-            ]
+            statistics = [name for name in _STATISTICS if isinstance(getattr(norm, name, None), Tensor)]
             for name in statistics:
                 self.register_buffer(name, stacked(getattr(norm, name), members))
             self.attributes += statistics
@@ -61,3 +60,70 @@ class MemberNorm(Variation):
 
     def centre(self, net: nn.Module) -> dict[str, Tensor]:
         return {join(self.path, name): mean_of(getattr(self, name)) for name in self.attributes}
+
+
+class WeightSets(Variation):
+    """Stored values of the named tensors, one set for each member, stacked on axis 0.
+
+    Training draws, and all draws while nothing is stored, use the network's own values. So does the centre:
+    a mean of distant weights is no good function.
+    """
+
+    def __init__(self, net: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        # In a tuple, so that the network does not become a child of its own variation.
+        self._owner, self._names = (net,), list(names)
+        for name in names:
+            self.register_buffer(_buffer_name(name), tensor_at(net, name).detach().new_empty(0))
+
+    @property
+    def count(self) -> int:
+        return len(self.stored(self._names[0])) if self._names else 0
+
+    def names(self) -> Sequence[str]:
+        return self._names
+
+    def stored(self, name: str) -> Tensor:
+        """Every set's value of one tensor, [count, ...]."""
+        return getattr(self, _buffer_name(name))
+
+    @torch.no_grad()
+    def store(self, index: int, tensors: Mapping[str, Tensor] | None = None) -> None:
+        """Keep `tensors`, or the network's present values, as set `index`. An index of `count` appends."""
+        if not 0 <= index <= self.count:
+            raise IndexError(f"Set {index} does not follow the {self.count} that are stored.")
+        for name in self._names:
+            sets = self.stored(name)
+            value = (tensor_at(self._owner[0], name) if tensors is None else tensors[name]).to(sets)
+            if index < len(sets):
+                sets[index] = value
+            else:
+                setattr(self, _buffer_name(name), torch.cat([sets, value.contiguous()[None]]))
+
+    def clear(self) -> None:
+        for name in self._names:
+            setattr(self, _buffer_name(name), self.stored(name).new_empty(0))
+
+    def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
+        if draw.seed is None or not self.count:
+            return {}
+        return {name: self.stored(name)[draw.member] for name in self._names}
+
+
+def _buffer_name(name: str) -> str:
+    return "sets/" + name.replace(".", "/")
+
+
+def region_tensor_names(setup: Setup, parameters: bool = True, statistics: bool = True) -> list[str]:
+    """The tensors that training the region changes, a new head's included. A tied one is named once."""
+    head = setup.plan.head
+    names: dict[int, str] = {}
+    for path in (*setup.plan.region, *([head.path] if head else [])):
+        module = module_at(setup.net, path)
+        own: dict[str, Tensor] = dict(module.named_parameters(recurse=False)) if parameters else {}
+        if statistics and updates_statistics(module):
+            own |= {name: getattr(module, name) for name in _STATISTICS}
+        for name, tensor in own.items():
+            if tensor.is_floating_point():
+                names.setdefault(id(tensor), join(path, name))
+    return list(names.values())
