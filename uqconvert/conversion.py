@@ -162,8 +162,10 @@ def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Surv
     check_source(found, task)
     if width := task.head_width():
         edit = _head_edit(found, "a wider head", width)
-        task.start_head(*resize_head(found.net, edit))
+        old, new = resize_head(found.net, edit)
+        task.start_head(old, new)
         found = _resurveyed(found, width)
+        task.check_head(new, partial(found.example.call, found.net))
     return found, edit
 
 

@@ -1,6 +1,7 @@
 """`calibrate`: fit the amount of noise, then the task's temperature, on validation data."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,13 +35,14 @@ def fit_task(model: UncertainModel, val: Data) -> None:
     model.record["calibrated"] = True
 
 
-def hold_draws(model: UncertainModel, val: Data) -> list[Held]:
+def hold_draws(model: UncertainModel, val: Data, examples: float = math.inf) -> list[Held]:
     held, elements = [], 0
     for draws, targets in draws_on(model, val, shuffle=True):
         assert targets is not None
         held.append(model.task.thin(draws, targets))
         elements += sum(chunk.outputs.numel() for chunk in held[-1][0])
-        if elements > _HELD_ELEMENTS:
+        examples -= len(targets)
+        if elements > _HELD_ELEMENTS or examples <= 0:
             break
     return held
 

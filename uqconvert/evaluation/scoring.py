@@ -88,7 +88,7 @@ def source_model(model: UncertainModel, source: nn.Module | None = None) -> Unce
     net = model.source_net() if source is None else working_copy(source).to(model.device)
     if net is None:
         return None
-    plan, task = replace(model.plan, method="source"), copy.deepcopy(model.task).uncalibrated()
+    plan, task = replace(model.plan, method="source"), copy.deepcopy(model.task).for_source()
     return UncertainModel(
         NetworkSampler(net),
         method_class("source")(),

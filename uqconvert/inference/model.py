@@ -158,6 +158,7 @@ class UncertainModel(nn.Module):
 
         `fast=False`, or an input that requires gradients, runs the network's own forward code.
         """
+        self.task.warn_if_incomplete()
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
             return self.task.combine(self.draws(inputs, request))
 

@@ -1,7 +1,7 @@
 """What every task provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -12,6 +12,16 @@ from uqconvert.tasks.prediction import Draws, Prediction
 
 # The draws for one batch of validation data, with its targets.
 Held = tuple[list[Draws], Tensor]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a fine-tune can tell the task. `draws` come from labelled data, `unseen` if it is for validation."""
+
+    draws: Callable[[], Sequence[Held]] | None
+    unseen: bool
+    examples: int | None
+    drop_rate: float
 
 
 @dataclass(kw_only=True)
@@ -36,6 +46,9 @@ class Task(ABC):
 
     def start_head(self, old: nn.Module, new: nn.Module) -> None:  # noqa: B027
         """Fill a layer of `head_width` outputs so that it predicts as `old` did."""
+
+    def check_head(self, layer: nn.Module, run: Callable[[], Tensor]) -> None:  # noqa: B027
+        """Check that the started `layer` reaches the network's output, which `run` gives."""
 
     def point_estimate(self, outputs: Tensor) -> Tensor:
         """The part of one draw's raw outputs that the source had too."""
@@ -79,6 +92,15 @@ class Task(ABC):
         """As much of a batch's draws as calibration needs to keep."""
         return list(draws), targets
 
+    def before_training(self, evidence: Evidence) -> None:  # noqa: B027
+        """Settle what the loss depends on. The draws are with noise off."""
+
+    def after_training(self, evidence: Evidence) -> None:  # noqa: B027
+        """Fit what a prediction needs besides the weights."""
+
+    def warn_if_incomplete(self) -> None:  # noqa: B027
+        """Warn if predictions lack a part that only data can give."""
+
     @abstractmethod
     def calibrate(self, held: Sequence[Held], quiet: bool = False) -> None:
         """Fit in place. The NLL on `held` must not rise."""
@@ -86,3 +108,7 @@ class Task(ABC):
     @abstractmethod
     def uncalibrated(self) -> Self:
         """A copy without what `calibrate` fitted."""
+
+    def for_source(self) -> Self:
+        """A copy that scores the source's own outputs, with nothing that was fitted for the converted model."""
+        return self.uncalibrated()

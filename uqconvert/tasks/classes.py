@@ -99,13 +99,13 @@ class Segmentation(Categorical):
         thinned = []
         for chunk in draws:
             masks = self._resized(targets, chunk.outputs[0]).flatten(1)
-            kept = _pixel_sample(masks.shape[1], _PIXELS_KEPT_PER_IMAGE)
+            kept = pixel_sample(masks.shape[1])
             outputs = chunk.sampled().flatten(3)[..., kept]
             thinned.append(Draws(outputs, chunk.weight * len(chunk.outputs) / len(outputs)))
         return thinned, masks[:, kept]
 
 
-def _pixel_sample(pixels: int, limit: int) -> Tensor:
+def pixel_sample(pixels: int, limit: int = _PIXELS_KEPT_PER_IMAGE) -> Tensor:
     if pixels <= limit:
         return torch.arange(pixels)
     return torch.randint(pixels, (limit,), generator=torch.Generator().manual_seed(0))

@@ -4,8 +4,10 @@ import copy
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import torch
@@ -13,14 +15,17 @@ from torch import Tensor
 
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
+from uqconvert.evaluation.calibration import hold_draws
 from uqconvert.evaluation.opening import open_for, open_training_data, require_labels
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import resolve_device, resolve_precision
 from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.noise import NoiseLayer
 from uqconvert.inference.sampler import NetworkSampler, Sampler
 from uqconvert.inference.state import copy_of_state, restore_state
 from uqconvert.messages import note
 from uqconvert.options import check_range
+from uqconvert.tasks.base import Evidence
 from uqconvert.training.loop import Recipe, Run, diverged
 from uqconvert.training.resuming import Journal
 from uqconvert.training.synthesis import synthesise
@@ -29,6 +34,7 @@ from uqconvert.training.synthesis import synthesise
 _FEWEST_EXAMPLES, _FEWEST_PER_CLASS, _SMALLEST_BATCH = 1000, 10, 16
 # An epoch on synthesised inputs is this many steps on batches of this size.
 _SYNTHETIC_STEPS, _SYNTHETIC_BATCH = 9, 8
+_EXAMPLES_FOR_TASK = 4096
 
 
 def finetune(
@@ -112,12 +118,23 @@ def finetune(
 
 def _fit(run: Run) -> None:
     model = run.model
+    with model.noise_off():
+        model.task.before_training(_evidence(run))
     model.method.fit(model, run)
     model.eval()
     if not all(tensor.isfinite().all() for tensor in model.parameters()):
         raise diverged("The weights became NaN or infinite")
     if run.val is not None:
         model.method.tune(model, run.val)
+    model.task.after_training(_evidence(run))
+
+
+def _evidence(run: Run) -> Evidence:
+    model, data = run.model, run.val or run.data
+    draws = partial(hold_draws, model, data, _EXAMPLES_FOR_TASK) if data.labelled else None
+    rates = [layer.p for layer in model.modules() if isinstance(layer, NoiseLayer) and hasattr(layer, "p")]
+    examples = run.data.size if run.data.labelled else None
+    return Evidence(draws, run.val is not None, examples, fmean(rates or [0.0]))
 
 
 def _recipe(model: UncertainModel, **settings: Any) -> Recipe:
