@@ -75,7 +75,7 @@ class Segmentation(Categorical):
     def measure(self, prediction: Prediction, targets: Tensor | None) -> dict[str, Tensor]:
         """Overlaps count every pixel. The other figures keep a sample of them, to bound memory."""
         measures = super().measure(prediction, targets)
-        kept = _pixel_sample(len(measures["entropy"]), _PIXELS_KEPT_PER_IMAGE * len(prediction.label))
+        kept = pixel_sample(len(measures["entropy"]), _PIXELS_KEPT_PER_IMAGE * len(prediction.label))
         measures = {name: values[kept] for name, values in measures.items()}
         if targets is not None:
             labels, classes = self.labels(targets, prediction.log_probs), prediction.log_probs.shape[1]
