@@ -117,7 +117,7 @@ def _converted(
 ) -> UncertainModel:
     found, head = _with_head(found, task, num_classes)
     names = _class_names(class_names, None if num_classes else known_class_names(source), task)
-    origin = _origin(source, found, holds_source=head is None)
+    origin = _origin(source, found, task, holds_source=num_classes is None)
     if task.name == "segmentation" and isinstance(preprocessing, ImagePreprocessing):
         preprocessing = preprocessing.uncropped()
     plan = _plan(method, found, head)
@@ -204,12 +204,12 @@ def _class_names(
 
 
 @torch.no_grad()
-def _origin(source: nn.Module, found: Survey, holds_source: bool) -> Origin:
+def _origin(source: nn.Module, found: Survey, task: Task, holds_source: bool) -> Origin:
     probe = Probe.like(found.example)
     like = next((tensor for tensor in found.example.tensors() if tensor.is_floating_point()), found.output)
     inputs = probe.inputs().to(like.device, like.dtype)
     structured = not isinstance(full := found.net(*inputs.args, **inputs.kwargs), torch.Tensor)
-    output = digest(main_output(full)) if holds_source else None
+    output = digest(task.point_estimate(main_output(full))) if holds_source else None
     return Origin(describe_network(source), probe, output, structured)
 
 

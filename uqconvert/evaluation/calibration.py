@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from uqconvert.data.sources import Data
-from uqconvert.evaluation.opening import open_training_data, require_labels
+from uqconvert.evaluation.opening import Columns, open_training_data, require_labels
 from uqconvert.evaluation.scoring import draws_on
 from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.sampler import Request
 from uqconvert.messages import note
+from uqconvert.options import check_range
 from uqconvert.tasks import Task
 from uqconvert.tasks.base import Held
 
@@ -21,23 +23,32 @@ _HELD_ELEMENTS = 2**26
 _NLL_MARGIN = 0.01
 
 
-def calibrate(model: UncertainModel, val: Any) -> UncertainModel:
-    """Works in place. `val` must be labelled, and new to both the source and the fine-tune."""
-    data = require_labels(open_training_data(model, val, "val"), "Calibration")
+def calibrate(
+    model: UncertainModel, val: Any, *, target: Columns = (), samples: int | None = None
+) -> UncertainModel:
+    """Works in place. `val` must be labelled, and new to both the source and the fine-tune.
+
+    `target` names a table's target columns. `samples` is the number of draws that predictions will use.
+    """
+    if samples is not None:
+        check_range("samples", samples, at_least=1)
+    data = require_labels(open_training_data(model, val, "val", target), "Calibration")
     model.require_fitted()
     model.method.tune(model, data)
-    fit_task(model, data)
+    fit_task(model, data, samples)
     return model
 
 
-def fit_task(model: UncertainModel, val: Data) -> None:
-    model.task.calibrate(hold_draws(model, val))
+def fit_task(model: UncertainModel, val: Data, samples: int | None = None) -> None:
+    model.task.calibrate(hold_draws(model, val, samples=samples))
     model.record["calibrated"] = True
 
 
-def hold_draws(model: UncertainModel, val: Data, examples: float = math.inf) -> list[Held]:
+def hold_draws(
+    model: UncertainModel, val: Data, examples: float = math.inf, samples: int | None = None
+) -> list[Held]:
     held, elements = [], 0
-    for draws, targets in draws_on(model, val, shuffle=True):
+    for draws, targets in draws_on(model, val, Request(samples), shuffle=True):
         assert targets is not None
         held.append(model.task.thin(draws, targets))
         elements += sum(chunk.outputs.numel() for chunk in held[-1][0])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from uqconvert.architectures import Architecture
 from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
 from uqconvert.errors import UQError, brief
-from uqconvert.graph.inputs import Inputs, with_main_output
+from uqconvert.graph.inputs import Inputs, main_output, with_main_output
 from uqconvert.graph.plan import Plan
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.agreement import agree
@@ -112,7 +112,8 @@ class UncertainModel(nn.Module):
         """Eval mode for a while. Every module then gets its own mode back."""
         training = [module for module in self.modules() if module.training]
         for module in training:
-            module.train(False)
+            if module.training:  # Its parent's call has usually reached it.
+                module.train(False)
         try:
             yield
         finally:
@@ -263,7 +264,7 @@ class UncertainModel(nn.Module):
     def loss(self, x: Any, y: Tensor | None, *, teacher: Tensor | None = None, distil: float = 1.0) -> Tensor:
         """The method's whole training loss on a batch. A share `distil` of it matches `teacher`'s raw outputs."""
         inputs = self.inputs(x)
-        targets = None if y is None else torch.as_tensor(y).to(self.device)
+        targets = None if y is None else torch.as_tensor(y).to(inputs.tensors()[0].device)
         if targets is None and teacher is None:
             raise UQError("The loss needs targets.", "Pass y, or a teacher's outputs as teacher=.")
         share = 0.0 if teacher is None else 1.0 if targets is None else distil
@@ -310,10 +311,22 @@ class UncertainModel(nn.Module):
         net = self.sampler.source_net()
         if net is None or self.origin.output is None:
             return None
-        net = copy.deepcopy(net).eval().to(self._first_weight())
+        net = copy.deepcopy(net).to(self._first_weight())
+        net = (_PointEstimate(net, self.task) if self.task.head_width() else net).eval()
         with torch.no_grad():
             held = agree(digest(self.probe_inputs().call(net)), self.origin.output, tolerance=1e-4)
         return net if held else None
+
+
+class _PointEstimate(nn.Module):
+    """A network with a wider head, cut down to the outputs that the source had."""
+
+    def __init__(self, net: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.net, self.task = net, task
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.task.point_estimate(main_output(self.net(*args, **kwargs)))
 
 
 def _differs(chunk: Draws, first: Tensor) -> bool:

@@ -7,6 +7,8 @@ from typing import ClassVar, Self
 
 from torch import Tensor, nn
 
+from uqconvert.data.base import Data
+from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.options import check_options
 from uqconvert.tasks.prediction import Draws, Prediction
 
@@ -16,7 +18,7 @@ Held = tuple[list[Draws], Tensor]
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a fine-tune can tell the task. `draws` come from labelled data, `unseen` if it is for validation."""
+    """What a fine-tune tells the task. `draws` come from labelled data, `unseen` if it is for validation."""
 
     draws: Callable[[], Sequence[Held]] | None
     unseen: bool
@@ -92,6 +94,12 @@ class Task(ABC):
         """As much of a batch's draws as calibration needs to keep."""
         return list(draws), targets
 
+    def settle_scaling(
+        self, preprocessing: Preprocessing | None, data: Data, network: Callable[[Tensor], Tensor]
+    ) -> Preprocessing | None:
+        """The preprocessing for a model that learns from `data`. `network` is its raw point estimate."""
+        return preprocessing
+
     def before_training(self, evidence: Evidence) -> None:  # noqa: B027
         """Settle what the loss depends on. The draws are with noise off."""
 
@@ -110,5 +118,5 @@ class Task(ABC):
         """A copy without what `calibrate` fitted."""
 
     def for_source(self) -> Self:
-        """A copy that scores the source's own outputs, with nothing that was fitted for the converted model."""
+        """A copy that scores the source's own outputs, without what was fitted for the converted model."""
         return self.uncalibrated()

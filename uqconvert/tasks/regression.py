@@ -8,6 +8,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
+from uqconvert.data.base import Data
+from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
 from uqconvert.errors import UQError
 from uqconvert.messages import note, warn
 from uqconvert.options import check_range, option
@@ -27,6 +29,7 @@ from uqconvert.tasks.regression_distribution import (
     mean_by_target,
 )
 from uqconvert.tasks.regression_heads import Head, check_layer, head_named, information, start_layer
+from uqconvert.tasks.regression_scaling import Scaling, choose_scaling, table_for
 
 INTERVAL_LEVEL = 0.95
 _DEFAULT_COMPONENTS = 3
@@ -37,7 +40,7 @@ _LEAST_NOISE = 1e-4
 
 @dataclass(kw_only=True)
 class Regression(Task):
-    """`outputs` counts the targets. Losses are in the network's units, and predictions in the original ones."""
+    """`outputs` counts the targets. Losses are in the network's units, predictions in the original ones."""
 
     name = "regression"
     calibration = "fitted noise"
@@ -115,11 +118,13 @@ class Regression(Task):
             return outputs
         return outputs[:, 0] if self.flat else outputs[:, : self.outputs]
 
-    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """From [draws, batch, ...], the means [draws, batch, targets, ...] and the head's parameters."""
-        outputs = widened(outputs if outputs.ndim > 2 else outputs[..., None])
-        raw = outputs.unflatten(2, (-1, self.outputs))
-        return raw[:, :, 0], raw[:, :, 1:].movedim(2, -1)
+    def _split(self, outputs: Tensor, axis: int = 1) -> tuple[Tensor, Tensor]:
+        """The means, with the targets on `axis`, and the head's parameters, on a further last axis."""
+        outputs = widened(outputs if outputs.ndim > axis else outputs[..., None])
+        if outputs.shape[axis] == self.outputs:
+            return outputs, outputs.new_empty(*outputs.shape, 0)
+        raw = outputs.unflatten(axis, (-1, self.outputs)).movedim(axis, -1)
+        return raw[..., 0], raw[..., 1:]
 
     def _by_target(self, values: Sequence[float], default: float, like: Tensor) -> Tensor:
         return by_target(like.new_tensor(values or (default,) * self.outputs), like)
@@ -139,7 +144,7 @@ class Regression(Task):
         )
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        (means,), (parameters,) = self._split(outputs[None])
+        means, parameters = self._split(outputs)
         typical, residuals = self._typical_noise(means), self._in_network_units(targets, means) - means
         return self._head.noise(parameters).scaled(typical).loss(residuals, typical)
 
@@ -152,8 +157,8 @@ class Regression(Task):
 
     def divergence(self, outputs: Tensor, teacher: Tensor, class_weights: Tensor | None = None) -> Tensor:
         """A teacher without a head teaches only the means."""
-        (means,), (parameters,) = self._split(outputs[None])
-        (taught_means,), (taught,) = self._split(teacher[None])
+        means, parameters = self._split(outputs)
+        taught_means, taught = self._split(teacher)
         gaps = ((means - taught_means) / self._typical_noise(means)).square() / 2
         if taught.shape[-1]:
             gaps = gaps + (parameters - taught).square().mean(-1)
@@ -161,7 +166,7 @@ class Regression(Task):
 
     def curvature(self, outputs: Tensor) -> Tensor:
         """With a head the Hessian depends on the targets, so this is its expectation under the model."""
-        (means,), (parameters,) = self._split(outputs[None])
+        means, parameters = self._split(outputs)
         typical = self._typical_noise(means).flatten()
         if self.head == "none":
             return (means[:, 0].numel() / typical.square()).diag()
@@ -180,9 +185,9 @@ class Regression(Task):
         """Without calibration's factor."""
         head, parts, typical = self._head, [], None
         for chunk in draws:
-            (means, parameters), blur = self._split(chunk.outputs), None
+            (means, parameters), blur = self._split(chunk.outputs, 2), None
             if chunk.spread is not None:
-                blur, variances = self._split(chunk.spread.variance()[None])
+                blur, variances = self._split(chunk.spread.variance()[None], 2)
                 parameters = head.averaged(parameters, variances)
             typical = self._typical_noise(means[0]) if typical is None else typical
             parts.append(Part(chunk.weight, means, head.noise(parameters).scaled(typical), blur))
@@ -258,7 +263,7 @@ class Regression(Task):
     def thin(self, draws: Iterable[Draws], targets: Tensor) -> Held:
         """Of dense outputs, only some positions."""
         chunks = list(draws)
-        means = self._split(chunks[0].outputs[:1])[0][0]
+        means = self._split(chunks[0].outputs[0])[0]
         kept = pixel_sample(math.prod(means.shape[2:]))
         if len(kept) == math.prod(means.shape[2:]):
             return chunks, targets
@@ -300,8 +305,26 @@ class Regression(Task):
         tau = self.length_scale**2 * (1 - evidence.drop_rate) / (evidence.examples * self.source_weight_decay)
         self.noise = (tau**-0.5,) * self.outputs
 
+    def settle_scaling(
+        self, preprocessing: Preprocessing | None, data: Data, network: Callable[[Tensor], Tensor]
+    ) -> Preprocessing | None:
+        is_table = isinstance(preprocessing, TablePreprocessing)
+        applies = not self.scaling_settled and (
+            self.scaling == "standard" or (self.scaling == "auto" and is_table)
+        )
+        if applies and data.labelled:
+            given = Scaling(table_for(preprocessing, data), self.target_mean, self.target_std)
+            chosen = choose_scaling(self.scaling, given, data, network)
+            preprocessing, self.target_mean, self.target_std = chosen.table, chosen.mean, chosen.std
+        elif applies:
+            warn(
+                "Data without targets cannot settle the scaling, so the network gets these rows as they are."
+            )
+        self.scaling_settled |= data.labelled
+        return preprocessing
+
     def before_training(self, evidence: Evidence) -> None:
-        """A posterior needs a likelihood, and a head a unit, before there is anything better than residuals."""
+        """A posterior needs a likelihood, and a head its unit: the present residuals give both."""
         if self.length_scale is not None:
             self._derive_noise(evidence)
         elif self.tau is None and evidence.draws is not None:
@@ -317,8 +340,8 @@ class Regression(Task):
                 note(f"Fitted {self._describe_tau()} on the validation data.")
             else:
                 note(
-                    f"Fitted {self._describe_tau()} on the training residuals, so intervals may be too narrow. "
-                    "Validation data (--val, or uq.calibrate) gives a better value."
+                    f"Fitted {self._describe_tau()} on the training residuals, so intervals may be too "
+                    "narrow. Validation data (--val, or uq.calibrate) gives a better value."
                 )
 
     def calibrate(self, held: Sequence[Held], quiet: bool = False) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.calibration import hold_draws
-from uqconvert.evaluation.opening import open_for, open_training_data, require_labels
+from uqconvert.evaluation.opening import Columns, open_for, open_training_data, require_labels
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import resolve_device, resolve_precision
 from uqconvert.inference.model import UncertainModel
@@ -25,7 +25,7 @@ from uqconvert.inference.sampler import NetworkSampler, Sampler
 from uqconvert.inference.state import copy_of_state, restore_state
 from uqconvert.messages import note
 from uqconvert.options import check_range
-from uqconvert.tasks.base import Evidence
+from uqconvert.tasks.base import Evidence, Task
 from uqconvert.training.loop import Recipe, Run, diverged
 from uqconvert.training.resuming import Journal
 from uqconvert.training.synthesis import synthesise
@@ -43,6 +43,7 @@ def finetune(
     epochs: int | None = None,
     val: Any = None,
     *,
+    target: Columns = (),
     lr: float | None = None,
     batch_size: int | None = None,
     optimizer: Literal["sgd", "adam"] | None = None,
@@ -61,19 +62,24 @@ def finetune(
 
     `train` is a folder, a CSV file, a Dataset, a DataLoader or a pair of tensors. Without labels the source
     is distilled on it, and with None on synthesised inputs. `val` sets the amount of noise and, with
-    `patience`, stops early. A setting left at None takes the method's default. `checkpoint` is a file that
+    `patience`, stops early. `target` names a table's target columns.
+    A setting left at None takes the method's default. `checkpoint` is a file that
     holds the state after each epoch, for `resume`. If the run fails, the model is left as it was.
     """
     recipe = _recipe(model, epochs=epochs, lr=lr, batch_size=batch_size, optimizer=optimizer, distil=distil)
-    if recipe.trains and not recipe.epochs:
-        return model.eval()
-    home, target = model.device, resolve_device(device)
-    before, task = copy_of_state(model), copy.deepcopy(model.task)
+    home, place = model.device, resolve_device(device)
+    before, task, preprocessing = copy_of_state(model), copy.deepcopy(model.task), model.preprocessing
     try:
-        model.eval().to(target)
+        model.eval().to(place)
         model.task = task.uncalibrated()
-        data = None if train is None else open_training_data(model, train)
-        held = None if val is None else require_labels(open_for(model, val, "val"), "Validation")
+        data = None if train is None else open_training_data(model, train, target=target)
+        held = (
+            None
+            if val is None
+            else require_labels(open_training_data(model, val, "val", target), "Validation")
+        )
+        if recipe.trains and not recipe.epochs:
+            return _without_training(model, task, data, held)
         if patience is not None and held is None:
             raise UQError("patience stops early by the validation loss.", "Pass val= (--val) too.")
         if data is None:
@@ -98,7 +104,7 @@ def finetune(
                 seed,
                 augment,
                 workers,
-                resolve_precision(precision, target),
+                resolve_precision(precision, place),
                 patience,
                 teacher,
                 journal,
@@ -107,7 +113,7 @@ def finetune(
         )
     except BaseException:
         restore_state(model, before, resize=True)
-        model.task = task
+        model.task, model.preprocessing = task, preprocessing
         raise
     finally:
         _freeze_statistics(model, False)
@@ -119,22 +125,33 @@ def finetune(
 def _fit(run: Run) -> None:
     model = run.model
     with model.noise_off():
-        model.task.before_training(_evidence(run))
+        model.task.before_training(_evidence(model, run.data, run.val))
     model.method.fit(model, run)
     model.eval()
     if not all(tensor.isfinite().all() for tensor in model.parameters()):
         raise diverged("The weights became NaN or infinite")
     if run.val is not None:
         model.method.tune(model, run.val)
-    model.task.after_training(_evidence(run))
+    model.task.after_training(_evidence(model, run.data, run.val))
 
 
-def _evidence(run: Run) -> Evidence:
-    model, data = run.model, run.val or run.data
-    draws = partial(hold_draws, model, data, _EXAMPLES_FOR_TASK) if data.labelled else None
+def _without_training(
+    model: UncertainModel, before: Task, train: Data | None, val: Data | None
+) -> UncertainModel:
+    """The weights stay, and so does a calibration. Without one, the task still learns from the data."""
+    if model.record.get("calibrated"):
+        model.task = before
+    elif model.sampler.is_fitted() and not model.method.lacks_spread_until_trained():
+        model.task.after_training(_evidence(model, train, val))
+    return model
+
+
+def _evidence(model: UncertainModel, train: Data | None, val: Data | None) -> Evidence:
+    train = train if train is not None and train.labelled else None
+    data = val or train
+    draws = None if data is None else partial(hold_draws, model, data, _EXAMPLES_FOR_TASK)
     rates = [layer.p for layer in model.modules() if isinstance(layer, NoiseLayer) and hasattr(layer, "p")]
-    examples = run.data.size if run.data.labelled else None
-    return Evidence(draws, run.val is not None, examples, fmean(rates or [0.0]))
+    return Evidence(draws, val is not None, None if train is None else train.size, fmean(rates or [0.0]))
 
 
 def _recipe(model: UncertainModel, **settings: Any) -> Recipe:

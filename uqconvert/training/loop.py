@@ -156,7 +156,8 @@ class _Stage:
             torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []),
             torch.enable_grad(),
         ):
-            torch.manual_seed(seed)
+            # torch.manual_seed takes a millisecond for each kind of accelerator that is not in use.
+            (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
             for x, y in run.batches(run.stage, epoch, data=self.data, augment=run.augment):
                 for _ in range(self.repeats):
                     loss = self._step(x, y, done)
