@@ -113,6 +113,10 @@ class Task(ABC):
     def calibrate(self, held: Sequence[Held], quiet: bool = False) -> None:
         """Fit in place. The NLL on `held` must not rise."""
 
+    def tempered(self, outputs: Tensor) -> Tensor:
+        """Raw outputs that hold as much of the calibration as they can, for the `uncalibrated` task to read."""
+        return outputs
+
     @abstractmethod
     def uncalibrated(self) -> Self:
         """A copy without what `calibrate` fitted."""

@@ -192,6 +192,9 @@ class Categorical(Task):
             (1.0, self.temperature, best), key=lambda temperature: measured(temperature, "nll")
         )
 
+    def tempered(self, outputs: Tensor) -> Tensor:
+        return outputs / self.temperature
+
     def uncalibrated(self) -> Self:
         return replace(self, temperature=1.0)
 

@@ -101,13 +101,13 @@ class Run:
         schedule: Callable[[float], float] = cosine,
         after_step: Callable[[int, int], None] | None = None,
         title: str = "Fine-tuning",
-    ) -> None:
+    ) -> bool:
         """Train for the recipe's epochs. `schedule` maps the share done to a factor on each rate, and
         `after_step` gets the steps done and the total. Each call is one stage, which a resumed run skips
-        if it was finished; so whatever a stage produces must be in the model's `state_dict`."""
+        if it was finished, and returns False; so whatever a stage produces must be in the `state_dict`."""
         self.stage += 1
         if self.journal.has_finished(self.stage):
-            return
+            return False
         optimizer = optimizer or self.optimizer()
         handle = self.model.attach(optimizer)
         stage = _Stage(self, data or self.data, optimizer, schedule, after_step)
@@ -125,6 +125,7 @@ class Run:
         finally:
             handle.detach()
             self.model.eval().zero_grad(set_to_none=True)
+        return True
 
 
 class _Stage:
