@@ -25,5 +25,26 @@ CASES = {
     # moments
     # packed
     # ensembles
+    "batch-ensemble": Case("batch-ensemble"),
+    "batch-ensemble-norms": Case(
+        "batch-ensemble",
+        {"members": 2, "start": "all", "norms": "member", "train": "members"},
+        networks=("resnet", "fused-norms"),
+    ),
+    "lp-bnn": Case("lp-bnn", {"members": 2}),
+    "mimo": Case("mimo", fitted_at_start=False),
+    "ensemble": Case("ensemble", {"members": 2}, fitted_at_start=False),
+    "ensemble-diverse": Case(
+        "ensemble",
+        {"members": 2, "diversity": ("init", "bagging", "features", "boosting")},
+        fitted_at_start=False,
+        networks=("resnet", "branching"),
+    ),
+    "snapshot": Case("snapshot", {"members": 3}, fitted_at_start=False),
     # posteriors over weights
+    "tradi": Case("tradi", {"members": 3}, fitted_at_start=False),
+    "tradi-features": Case(
+        "tradi", {"covariance": "random-features", "start": "all"}, fitted_at_start=False, networks=("resnet",)
+    ),
+    "swag": Case("swag", {"members": 3, "rank": 3}, fitted_at_start=False),
 }

@@ -1,6 +1,7 @@
 """Tensors that each member of an ensemble has its own copy of."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,16 @@ def stacked(tensor: Tensor, members: int) -> Tensor:
 def mean_of(members: Tensor) -> Tensor:
     """Exact when all members are the same, which a plain mean is not."""
     return members[0] + (members - members[0]).mean(0)
+
+
+def with_own_rate(
+    groups: list[dict[str, Any]], modules: Sequence[nn.Module], lr: float
+) -> list[dict[str, Any]]:
+    """`groups` for an optimizer, with the parameters of `modules` moved to one that learns at `lr`."""
+    chosen = {parameter for module in modules for parameter in module.parameters()}
+    moved = [parameter for group in groups for parameter in group["params"] if parameter in chosen]
+    groups = [group | {"params": [p for p in group["params"] if p not in chosen]} for group in groups]
+    return [group for group in (*groups, {"params": moved, "lr": lr, "weight_decay": 0.0}) if group["params"]]
 
 
 class MemberNorm(Variation):
@@ -100,14 +111,25 @@ class WeightSets(Variation):
             else:
                 setattr(self, _buffer_name(name), torch.cat([sets, value.contiguous()[None]]))
 
+    def values(self, index: int) -> dict[str, Tensor]:
+        return {name: self.stored(name)[index] for name in self._names}
+
+    def own_values(self) -> dict[str, Tensor]:
+        """A copy of the network's present values."""
+        return {name: tensor_at(self._owner[0], name).detach().clone() for name in self._names}
+
+    @torch.no_grad()
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Make these the network's own values."""
+        for name in self._names:
+            tensor_at(self._owner[0], name).copy_(tensors[name])
+
     def clear(self) -> None:
         for name in self._names:
             setattr(self, _buffer_name(name), self.stored(name).new_empty(0))
 
     def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
-        if draw.seed is None or not self.count:
-            return {}
-        return {name: self.stored(name)[draw.member] for name in self._names}
+        return {} if draw.seed is None or not self.count else self.values(draw.member)
 
 
 def _buffer_name(name: str) -> str:

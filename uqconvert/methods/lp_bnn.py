@@ -1,0 +1,86 @@
+"""LP-BNN (Franchi et al., 2023): BatchEnsemble whose r passes through a small VAE in each layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.plan import Edit
+from uqconvert.inference.noise import Draw, Variation
+from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
+from uqconvert.methods.batch_ensemble import BatchEnsemble
+from uqconvert.methods.rank_one import Factors
+from uqconvert.options import option
+
+_DRAWS_PER_MEMBER = 2
+
+
+class LatentFactors(Factors):
+    """rhat = 1 + Dec z, with z from the encoding of r. It starts at the prior, where rhat has mean 1."""
+
+    def __init__(
+        self, layer: nn.Module, members: int, spread: float, biased: bool, site: str, latent: int
+    ) -> None:
+        super().__init__(layer, members, spread, biased)
+        self.site, inputs = site, self.r_offset.shape[1]
+        self.encoder = nn.Linear(inputs, latent)
+        self.to_mean, self.to_log_variance = nn.Linear(latent, latent), nn.Linear(latent, latent)
+        self.decoder = nn.Linear(latent, inputs)
+        for zero in (*self.to_mean.parameters(), *self.to_log_variance.parameters(), self.decoder.bias):
+            nn.init.zeros_(zero)
+        nn.init.normal_(self.decoder.weight, std=spread / math.sqrt(latent))
+
+    def posterior(self, r_offset: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log variance of z."""
+        hidden = self.encoder(r_offset).relu()
+        return self.to_mean(hidden), self.to_log_variance(hidden)
+
+    def input_offset(self, draw: Draw | None) -> Tensor:
+        # In bfloat16 the factors would be coarser than their noise.
+        with torch.autocast(self.r_offset.device.type, enabled=False):
+            if draw is None:
+                return self.decoder(self.posterior(self.r_offset)[0].mean(0))
+            mean, log_variance = self.posterior(self.r_offset[draw.member])
+            return self.decoder(mean + (log_variance / 2).exp() * draw.normal(self.site, mean.shape, mean))
+
+    def penalty(self) -> Tensor:
+        """Reconstruction plus KL. The decoder is linear, so the mean of the first over z has a closed form."""
+        mean, log_variance = self.posterior(self.r_offset)
+        variance = log_variance.exp()
+        error = (self.decoder(mean) - self.r_offset).square() + variance @ self.decoder.weight.square().T
+        return error.mean() + 0.5 * (mean.square() + variance - log_variance - 1).sum()
+
+
+class LatentSampler(NetworkSampler):
+    vae_weight: float
+
+    def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
+        layers = [module for module in self.modules() if isinstance(module, LatentFactors)]
+        with torch.autocast(layers[0].r_offset.device.type, enabled=False):
+            penalty = torch.stack([layer.penalty() for layer in layers]).sum() / (len(layers) + 1)
+        return super().loss(inputs, criterion) + self.vae_weight * penalty
+
+
+@dataclass(frozen=True, kw_only=True)
+class LPBNN(BatchEnsemble):
+    """BatchEnsemble with a small VAE over each layer's input factors, so that every member can be sampled."""
+
+    name = "lp-bnn"
+
+    latent: int = option(32, "The size of each layer's latent space.", at_least=1, at_most=4096)
+    vae_weight: float = option(1.0, "The weight of the reconstruction and KL terms.", at_least=0)
+
+    def factors(self, layer: nn.Module, edit: Edit) -> Factors:
+        return LatentFactors(
+            layer, self.members, self.spread, edit.settings["biased"], edit.path, self.latent
+        )
+
+    def sampler(self, net: nn.Module, variations: Sequence[Variation]) -> Sampler:
+        sampler = LatentSampler(
+            net, variations, members=self.members, samples=self.members * _DRAWS_PER_MEMBER
+        )
+        sampler.vae_weight = self.vae_weight
+        return sampler

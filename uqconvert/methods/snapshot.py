@@ -1,0 +1,75 @@
+"""Snapshot ensembles (Huang et al., 2017): cosine cycles in one run, and a member at the end of each."""
+
+from dataclasses import dataclass
+
+from uqconvert.errors import UQError
+from uqconvert.evaluation.opening import require_labels
+from uqconvert.graph.plan import Plan
+from uqconvert.graph.regions import Region
+from uqconvert.graph.survey import Survey
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.sampler import Sampler
+from uqconvert.limits import MAX_MEMBERS
+from uqconvert.methods.base import Setup
+from uqconvert.methods.forks import ForkSampler, edits_for_copies
+from uqconvert.methods.members import region_tensor_names
+from uqconvert.methods.stacking import CombinedMembers
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe, Run, cosine
+
+
+@dataclass(frozen=True)
+class Cycles:
+    """`count` cycles over `steps` steps, whose lengths differ by one step at most."""
+
+    count: int
+    steps: int
+
+    def start_of(self, cycle: int) -> int:
+        return -(-cycle * self.steps // self.count)
+
+    def cycle_of(self, step: int) -> int:
+        return step * self.count // self.steps
+
+    def rate(self, share_done: float) -> float:
+        step = round(share_done * self.steps)
+        start, end = (self.start_of(self.cycle_of(step) + ahead) for ahead in (0, 1))
+        return cosine((step - start) / (end - start))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot(CombinedMembers):
+    """Fine-tune with a learning rate that restarts, and keep the weights each time that it reaches zero."""
+
+    name = "snapshot"
+    recipe = Recipe(lr=0.03, epochs=4)
+
+    members: int = option(
+        4, "The number of cycles, which share the epochs of --finetune.", at_least=2, at_most=MAX_MEMBERS
+    )
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        return Plan(edits_for_copies(survey, region, f"weights kept from {self.members} cycles"))
+
+    def build(self, setup: Setup) -> Sampler:
+        sampler = ForkSampler(setup, region_tensor_names(setup), self.members)
+        sampler.steps_per_round = self.members
+        return sampler
+
+    def fit(self, model: UncertainModel, run: Run) -> None:
+        require_labels(run.data, "snapshot")
+        if run.patience is not None:
+            raise UQError(
+                "The loss rises at each restart, so patience would cut the cycles short.", "Leave it out."
+            )
+        sampler = model.sampler
+        assert isinstance(sampler, ForkSampler)
+        cycles = Cycles(self.members, run.steps_per_epoch() * run.recipe.epochs)
+
+        def keep_at_the_end_of_a_cycle(done: int, total: int) -> None:
+            if done <= total and cycles.cycle_of(done) > cycles.cycle_of(done - 1):
+                sampler.sets.store(cycles.cycle_of(done - 1))
+
+        self.forget_weights(model, run)
+        sampler.sets.clear()
+        run.train(schedule=cycles.rate, after_step=keep_at_the_end_of_a_cycle)
