@@ -68,6 +68,11 @@ def is_plain_linear(module: nn.Module) -> bool:
     )
 
 
+def is_standardised_conv(module: nn.Module) -> bool:
+    """timm's convolutions that normalise each output channel's weights."""
+    return isinstance(module, nn.Conv2d) and type(module).__module__ == timm_layers.StdConv2d.__module__
+
+
 def fused_layers(module: nn.Module) -> dict[str, nn.Module]:
     """The dropout and activation that a timm norm applies after its affine step, in order."""
     children = {name: module._modules.get(name) for name in ("drop", "act")}

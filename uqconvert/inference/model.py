@@ -237,6 +237,7 @@ class UncertainModel(nn.Module):
             raise UQError(
                 f"This {self.method.name} model has no spread until it has seen data.", self.method.how_to_fit
             )
+        self.sampler.warn_if_incomplete()
 
     def has_spread(self, inputs: Inputs | None = None) -> bool:
         """Whether the draws differ, on the probe by default."""

@@ -74,6 +74,9 @@ class Sampler(nn.Module, ABC):
         """False while a method has not seen the data that it needs."""
         return True
 
+    def warn_if_incomplete(self) -> None:
+        """For a model that can predict, but should not be trusted yet."""
+
     def parts(self) -> Sequence[Any]:
         """The converted models that this one is made of."""
         return ()
