@@ -23,7 +23,13 @@ CASES = {
     "mc-dropout": Case("mc-dropout"),
     "mc-dropout-channels": Case("mc-dropout", {"noise": "channel", "start": "all", "p": 0.2}),
     # moments
+    "moments": Case("moments"),
+    "moments-channels": Case("moments", {"noise": "channel", "start": "all", "p": 0.2}),
     # packed
+    "packed": Case("packed", refuses=("branching",)),
+    "packed-copies": Case(
+        "packed", {"members": 2, "alpha": 2, "start": "all"}, refuses=("branching",), fitted_at_start=False
+    ),
     # ensembles
     "batch-ensemble": Case("batch-ensemble"),
     "batch-ensemble-norms": Case(

@@ -1,0 +1,104 @@
+"""SWAG (Maddox et al., 2019): a Gaussian over the weights that SGD visits at a constant rate.
+
+    w = mean + scale (sqrt(variance) z1 + D z2 / sqrt(K - 1)) / sqrt(2)
+
+The K columns of D are deviations from the running mean, and one z2 serves the whole network.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.inference.model import UncertainModel
+from uqconvert.limits import MAX_MEMBERS
+from uqconvert.methods.base import Handle
+from uqconvert.methods.posterior.buffers import WideBuffers, widened
+from uqconvert.methods.posterior.coverage import tensors_at
+from uqconvert.methods.posterior.following import Follower, next_snapshot
+from uqconvert.methods.posterior.gaussian import GaussianMethod, GaussianWeights, Noise, sampler_of
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe, Run
+
+
+class LowRankWeights(GaussianWeights):
+    """`columns` is a ring of the last `rank` deviations, of which `snapshots` have been taken."""
+
+    snapshots: Tensor
+    snapshot_due: Tensor
+
+    def __init__(
+        self, net: nn.Module, names: Sequence[str], norms: Sequence[str], scale: float, rank: int
+    ) -> None:
+        super().__init__(net, names, norms, scale)
+        self.rank = rank
+        self.columns = WideBuffers(mean.new_zeros(rank, *mean.shape) for mean in self.mean.all())
+        for name in ("snapshots", "snapshot_due"):
+            self.register_buffer(name, torch.zeros_like(self.steps))
+
+    def deviation(self, index: int, noise: Noise) -> Tensor:
+        diagonal = self.variance[index].sqrt() * noise(self.covered[index], self.mean[index].shape)
+        if not self.rank:
+            return diagonal
+        shares = (
+            noise("low rank", (self.rank,)) / (self.snapshots.clamp(max=self.rank) - 1).clamp_min(1).sqrt()
+        )
+        with torch.autocast(diagonal.device.type, enabled=False):
+            return (diagonal + torch.tensordot(shares, self.columns[index], 1)) / math.sqrt(2)
+
+    def add(self, weights: Sequence[Tensor]) -> None:
+        """Welford's update, which does not cancel as E[w^2] - E[w]^2 does. The start counts as an iterate."""
+        self.steps += 1
+        step, means, variances = int(self.steps), self.mean.all(), self.variance.all()
+        share = 1 / (step + 1)
+        gaps = torch._foreach_sub([widened(weight) for weight in weights], means)
+        torch._foreach_add_(means, gaps, alpha=share)
+        torch._foreach_addcmul_(variances, gaps, gaps, value=share)
+        torch._foreach_mul_(variances, 1 - share)
+        if self.rank and step >= self.snapshot_due:
+            torch._foreach_mul_(gaps, 1 - share)
+            row = int(self.snapshots) % self.rank
+            torch._foreach_copy_([columns[row] for columns in self.columns.all()], gaps)
+            self.snapshots += 1
+            self.snapshot_due.fill_(next_snapshot(step, self.rank))
+
+
+class Collector(Follower):
+    def __init__(
+        self, gaussian: LowRankWeights, weights: list[Tensor], optimizer: torch.optim.Optimizer
+    ) -> None:
+        super().__init__(gaussian, weights, optimizer)
+        self.gaussian = gaussian
+        gaussian.start_at(weights)
+
+    def after_step(self) -> None:
+        self.gaussian.add(self.weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SWAG(GaussianMethod):
+    """Fine-tune at a constant rate, and fit a diagonal plus low-rank Gaussian to the weights on the way."""
+
+    name = "swag"
+    recipe = Recipe(lr=0.01, epochs=1)
+    scales = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
+
+    rank: int = option(
+        8,
+        "The deviations that are kept, each as large as the weights. 0 is diagonal.",
+        at_least=0,
+        at_most=MAX_MEMBERS,
+    )
+
+    def gaussian(self, net: nn.Module, names: Sequence[str], norms: Sequence[str]) -> GaussianWeights:
+        return LowRankWeights(net, names, norms, self.scale or 1.0, self.rank)
+
+    def train(self, run: Run) -> None:
+        run.train(schedule=lambda done: 1.0)
+
+    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
+        sampler = sampler_of(model)
+        assert isinstance(sampler.gaussian, LowRankWeights)
+        return Collector(sampler.gaussian, tensors_at(sampler.net, sampler.gaussian.covered), optimizer)

@@ -1,0 +1,115 @@
+"""TRADI (Franchi et al., 2020): Kalman filters track each weight's mean and variance while it trains.
+
+With w the weight after a step, and d the step that the optimizer took:
+
+    mean     = (1 - Km) (mean + d)       + Km w
+    variance = (1 - Kv) (variance + d^2) + Kv (w - mean)^2
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.inference.model import UncertainModel
+from uqconvert.methods.base import Handle
+from uqconvert.methods.posterior.coverage import tensors_at
+from uqconvert.methods.posterior.following import Follower
+from uqconvert.methods.posterior.gaussian import GaussianMethod, GaussianWeights, Noise, sampler_of
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe
+
+_FEATURES = 10
+
+
+def steady_gain(state_noise: float, observation_noise: float) -> float:
+    """The gain that a scalar Kalman filter settles at. It does not depend on the data."""
+    predicted = (state_noise + math.sqrt(state_noise**2 + 4 * state_noise * observation_noise)) / 2
+    return predicted / (predicted + observation_noise)
+
+
+_MEAN_GAIN, _VARIANCE_GAIN = steady_gain(1e-4, 10), steady_gain(5e-5, 10)
+
+
+class IndependentWeights(GaussianWeights):
+    def deviation(self, index: int, noise: Noise) -> Tensor:
+        return self.variance[index].sqrt() * noise(self.covered[index], self.mean[index].shape)
+
+
+class CorrelatedWeights(GaussianWeights):
+    """Random Fourier features of each weight's value, so that the close weights of a tensor move together."""
+
+    def deviation(self, index: int, noise: Noise) -> Tensor:
+        mean = self.mean[index]
+        position = mean / mean.std(correction=0).clamp_min(1e-12)
+        frequencies, amplitudes, x, y = noise(self.covered[index], (4, _FEATURES))
+        # The angle of a normal vector is uniform.
+        phases = torch.atan2(y, x)
+        waves = sum(
+            amplitudes[i] * torch.cos(frequencies[i] * position + phases[i]) for i in range(_FEATURES)
+        )
+        return (self.variance[index] * (2 / _FEATURES)).sqrt() * waves
+
+
+class Filters(Follower):
+    """Measures each step as the change of the weights, which is right for every optimizer."""
+
+    def __init__(
+        self, gaussian: GaussianWeights, weights: list[Tensor], optimizer: torch.optim.Optimizer
+    ) -> None:
+        super().__init__(gaussian, weights, optimizer)
+        self.gaussian = gaussian
+        self.held: list[int] = []
+        self.scratch: list[Tensor] = []
+        gaussian.start_at(weights)
+
+    def before_step(self) -> None:
+        held = list(self.groups())
+        if held != self.held or self.scratch[0].device != self.weights[held[0]].device:
+            self.held, self.scratch = held, [torch.empty_like(self.gaussian.mean[index]) for index in held]
+        torch._foreach_copy_(self.scratch, [self.weights[index] for index in held])
+
+    def after_step(self) -> None:
+        means = [self.gaussian.mean[index] for index in self.held]
+        variances = [self.gaussian.variance[index] for index in self.held]
+        weights, scratch = [self.weights[index] for index in self.held], self.scratch
+        torch._foreach_sub_(scratch, weights)
+        torch._foreach_sub_(means, scratch)
+        torch._foreach_addcmul_(variances, scratch, scratch)
+        torch._foreach_copy_(scratch, weights)
+        torch._foreach_lerp_(means, scratch, _MEAN_GAIN)
+        torch._foreach_sub_(scratch, means)
+        torch._foreach_mul_(scratch, scratch)
+        torch._foreach_lerp_(variances, scratch, _VARIANCE_GAIN)
+        self.gaussian.steps += 1
+
+    def detach(self) -> None:
+        super().detach()
+        self.held, self.scratch = [], []
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRADI(GaussianMethod):
+    """Track each weight's mean and variance during a fine-tune, and draw networks from them.
+
+    In a training loop of your own, model.attach(optimizer) is all that it needs.
+    """
+
+    name = "tradi"
+    recipe = Recipe(lr=0.005, epochs=1)
+    scales = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
+
+    covariance: Literal["diagonal", "random-features"] = option(
+        "diagonal", "Draw each weight on its own, or correlate the weights of a layer that have close values."
+    )
+
+    def gaussian(self, net: nn.Module, names: Sequence[str], norms: Sequence[str]) -> GaussianWeights:
+        kind = IndependentWeights if self.covariance == "diagonal" else CorrelatedWeights
+        return kind(net, names, norms, self.scale or 1.0)
+
+    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
+        sampler = sampler_of(model)
+        return Filters(sampler.gaussian, tensors_at(sampler.net, sampler.gaussian.covered), optimizer)
