@@ -10,7 +10,6 @@ from uqconvert.data import image_data
 from uqconvert.data.preprocessing import resolve_preprocessing
 from uqconvert.data.sources import (
     DataSpec,
-    count_classes,
     has_split,
     imagenet_class_names,
     open_data,
@@ -43,7 +42,7 @@ def test_one_mapping_serves_splits_that_lack_a_class(tmp_path):
     make(tmp_path, "train/.ipynb_checkpoints/1.png")
     (tmp_path / "train/logs").mkdir()
     train = open_data(tmp_path, spec(3))
-    assert train.class_names == ("a", "b", "c") and labels(train) == [0, 2] and count_classes(tmp_path) == 3
+    assert train.class_names == ("a", "b", "c") and labels(train) == [0, 2]
     assert labels(open_data(tmp_path / "Valid", spec(3))) == [1, 2]
     assert labels(open_data(tmp_path, spec(3, ("C", "B", "A")), "val")) == [1, 0]
     assert has_split(tmp_path, "val") and not has_split(tmp_path / "train", "val")
@@ -152,7 +151,7 @@ def test_a_csv_of_paths_and_labels(tmp_path, text):
     path = make(tmp_path, "x/1.png", "x/é.png", "x/3.png") / "labels.csv"
     path.write_bytes(text.encode())
     data = open_data(path, spec(2))
-    assert labels(data) == [1, 0, 1] and count_classes(path) == 2
+    assert labels(data) == [1, 0, 1]
     assert torch.equal(everything(data)[0][1], data.preprocessing(tmp_path / "x/é.png"))
 
 
@@ -195,7 +194,7 @@ def test_masks_keep_their_indices_and_move_with_their_images(tmp_path, layout):
     expected = scene(tmp_path, [0, 1, 2, 255], *layout)
     cropping = resolve_preprocessing({"input_size": 16, "crop_pct": 0.5, "interpolation": "nearest"})
     data = open_data(tmp_path, replace(spec(3, task="segmentation"), preprocessing=cropping))
-    assert torch.equal(everything(data)[1][0], expected) and count_classes(tmp_path, task="segmentation") == 3
+    assert torch.equal(everything(data)[1][0], expected)
     x, y = everything(data.take([0] * 8), augment=True)
     assert torch.equal((x[:, 0] * 255).round().long(), y) and len(y.unique(dim=0)) > 1
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from uqconvert.data.preprocessing import TablePreprocessing
-from uqconvert.data.sources import DataSpec, count_classes, open_data
+from uqconvert.data.sources import DataSpec, open_data
 from uqconvert.data.tables import read_table
 from uqconvert.errors import UQError
 
@@ -120,7 +120,7 @@ def test_targets_must_be_named_and_fit_the_model(tmp_path):
 def test_a_table_may_hold_classes(tmp_path):
     path = write(tmp_path, "a,kind\n1,yes\n2,no\n3,Yes\n")
     data = open_data(path, DataSpec("binary", 1, None, None, ("kind",)))
-    assert data.class_names == ("no", "yes") and count_classes(path, target=["kind"]) == 2
+    assert data.class_names == ("no", "yes")
     assert next(iter(data.batches(8)))[1].tolist() == [1.0, 0.0, 1.0]
 
 

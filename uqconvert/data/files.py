@@ -1,19 +1,17 @@
 """Open the data at a path: a folder of images, a CSV of images and labels, or a table."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from uqconvert.data import folders
 from uqconvert.data.base import Data, DataSpec
 from uqconvert.data.classes import map_classes
-from uqconvert.data.image_data import ImageData, read_mask
-from uqconvert.data.images import UnreadableImage, is_image_name
+from uqconvert.data.image_data import ImageData
+from uqconvert.data.images import is_image_name
 from uqconvert.data.label_files import LabelFile, as_label_file, class_labels, class_names_in, multiple_labels
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import ImagePreprocessing, TablePreprocessing
@@ -48,42 +46,11 @@ def has_split(path: str | Path, split: str) -> bool:
     return listed is not None and split in listed.splits()
 
 
-def count_classes(
-    path: str | Path, *, task: str = "classification", target: Sequence[str] = (), ignore_index: int = 255
-) -> int:
-    """How many classes the data has over all its splits, for a new head."""
-    path = Path(path)
-    _require_exists(path)
-    if not path.is_dir():
-        count = _count_in_csv(path, target, task == "multilabel")
-    elif task == "segmentation" or folders.subfolder(folders.choose_split(path, "train"), "masks"):
-        count = _count_in_masks(folders.images_and_masks(path, "train")[1], ignore_index)
-    else:
-        folder = folders.choose_split(path, "train")
-        count = len(folders.wider_class_sets(folder, set(folders.class_images(folder)))[0])
-    if not count:
-        raise UQError(
-            f"{path} has no labels.", "Give a folder of class folders, or a CSV file with --target."
-        )
-    return count
-
-
-def _count_in_csv(path: Path, target: Sequence[str], several: bool) -> int:
-    grid = read_grid(path)
-    listed = as_label_file(path, grid)
-    table = listed.table if listed else with_header(grid, target)
-    columns = listed.label_columns(target, several) if listed else target
-    if not columns:
-        return 0
-    return len(multiple_labels(table, columns)[0] if several else class_names_in(table, columns[0]))
-
-
-def _count_in_masks(masks: list[Path], ignore_index: int) -> int:
-    values = {-1}
-    for mask in masks:
-        with suppress(UnreadableImage):  # It is reported when the data is read.
-            values.update(np.unique(read_mask(mask)).tolist())
-    return int(max(values - {ignore_index}, default=-1)) + 1
+def table_preprocessing(path: Path, target: tuple[str, ...]) -> TablePreprocessing | None:
+    """The input and target columns of a CSV table. None if the file lists images."""
+    if is_image_name(path.name) or as_label_file(path, grid := read_grid(path)):
+        return None
+    return _table_preprocessing(with_header(grid, target), DataSpec("", 0, None, None, target))
 
 
 def open_table(table: Table, spec: DataSpec) -> Data:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from uqconvert.data.base import Batch, Data, DataSpec, no_examples
 from uqconvert.data.classes import imagenet_class_names, read_class_names
 from uqconvert.data.datasets import BatchedData, DatasetData, IterableData, inputs_and_target, loader_data
-from uqconvert.data.files import count_classes, has_split, open_path, open_table
+from uqconvert.data.files import has_split, open_path, open_table
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images
 from uqconvert.data.tables import frame_table
@@ -24,7 +24,6 @@ __all__ = [
     "Batch",
     "Data",
     "DataSpec",
-    "count_classes",
     "has_split",
     "imagenet_class_names",
     "open_data",

@@ -33,7 +33,7 @@ def save(model: UncertainModel, path: str | PathLike[str]) -> None:
     """Write the model, whole or not at all."""
     path = Path(path)
     _check_worth_saving(model)
-    _check_output(path)
+    check_replaceable(path)
     manifest, tensors = Manifest.of(model), copy_of_state(model)
     if broken := [
         name for name, _ in model.named_parameters() if name in tensors and not tensors[name].isfinite().all()
@@ -73,21 +73,22 @@ def _check_worth_saving(model: UncertainModel) -> None:
     model.require_spread()
 
 
-def _check_output(path: Path) -> None:
+def check_replaceable(path: Path) -> None:
     check_writable(path)
-    if path.is_file() and path.stat().st_size and path.suffix != ".safetensors" and not _is_ours(path):
+    if path.is_file() and _is_checkpoint(path):
         raise UQError(
-            f"{path} exists and is not a converted model, so it is not replaced.",
-            "Choose a name that ends in .safetensors.",
+            f"{path} is a checkpoint and not a converted model, so it is not replaced.",
+            "Choose another name, or remove it first.",
         )
 
 
-def _is_ours(path: Path) -> bool:
+def _is_checkpoint(path: Path) -> bool:
+    """It may be the only copy of the source."""
     try:
         with safe_open(path, "pt") as file:
-            return KEY in (file.metadata() or {})
+            return KEY not in (file.metadata() or {})
     except (SafetensorError, OSError):
-        return False
+        return path.suffix != ".safetensors" and path.stat().st_size > 0
 
 
 def _read(path: Path) -> tuple[str, dict[str, Tensor]]:

@@ -1,0 +1,3 @@
+from uqconvert.cli.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""`uqconvert calibrate`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from uqconvert.cli import flags as shared
+from uqconvert.cli.loading import check_output, load_converted
+from uqconvert.cli.output import print_scores
+from uqconvert.evaluation import calibration
+from uqconvert.evaluation.opening import open_training_data
+from uqconvert.evaluation.scoring import source_model
+from uqconvert.evaluation.summary import score_rows
+from uqconvert.files.saving import save
+
+
+def calibrate(
+    file: shared.File,
+    val: Annotated[
+        Path, typer.Option(metavar="DIR", help="Labelled data that the model has not been trained on.")
+    ],
+    arch: shared.Arch = None,
+    output: shared.Output = None,
+    device: shared.Device = "auto",
+) -> None:
+    """Fit the amount of noise and a temperature, and store them in FILE, or in the file that -o names.
+
+    Example: uqconvert calibrate resnet50.abnn.safetensors --val val/
+    """
+    model, output = load_converted(file, arch, device), output or file
+    check_output(output, [])
+    data = open_training_data(model, val, "val")
+    calibration.calibrate(model, data)
+    save(model, output)
+    rows = {}
+    if (source := source_model(model)) is not None:
+        calibration.fit_task(source, data)
+        rows = score_rows("source", source, data)
+    rows |= score_rows(model.method.name, model, data, show_progress=True)
+    print_scores(rows, f"On {data.size} validation examples, which the calibration was fitted on:")
+    print(f"Saved {output}")

@@ -1,0 +1,134 @@
+"""The flags that commands share, and those that are made from a method's or a task's options."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from uqconvert.errors import UQError
+from uqconvert.options import options_of
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted model.")]
+Arch = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--arch",
+        metavar="NAME|FILE.py:FACTORY",
+        help="The architecture. Repeat it for each model of an ensemble.",
+    ),
+]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write the result.")
+]
+Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
+Samples = Annotated[int | None, typer.Option(help="The number of draws. Default: the method's own.")]
+Device = Annotated[str, typer.Option(help="auto (CUDA, then MPS, then CPU), or a torch device.")]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16"], typer.Option(help="auto is bfloat16 where the hardware has it.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def flag(default: Any, help: str, metavar: str | None = None) -> Any:
+    """A field of a dataclass of flags."""
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar})
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFlags:
+    """How to read a checkpoint, and what its inputs and outputs mean."""
+
+    weights: Literal["auto", "ema", "raw"] = flag(
+        "auto", "Which weights to take from a checkpoint that has both."
+    )
+    trust_pickle: bool = flag(False, "Load a pickled module. This runs code from the file.")
+    task: str | None = flag(
+        None, "classification (the default), binary, multilabel, regression or segmentation."
+    )
+    target: tuple[str, ...] = flag((), "A CSV file's target column. Repeat it for several.", "COLUMN")
+    classes: Path | None = flag(None, "The class names, one a line, in the order of the outputs.", "FILE")
+    num_classes: int | None = flag(None, "Give the model a new head with this many classes.")
+    input_size: str | None = flag(None, "The size of input images.", "SIDE|H,W|C,H,W")
+    crop_pct: float | None = flag(None, "The share of the resized image that the centre crop keeps.")
+    mean: str | None = flag(None, "Subtracted from pixels in [0, 1].", "R,G,B")
+    std: str | None = flag(None, "Divides the pixels after that.", "R,G,B")
+    interpolation: str | None = flag(None, "For resizing: bilinear, bicubic, nearest...")
+
+    def preprocessing(self) -> dict[str, Any]:
+        given = {
+            "input_size": _numbers("--input-size", self.input_size, int),
+            "crop_pct": self.crop_pct,
+            "mean": _numbers("--mean", self.mean, float),
+            "std": _numbers("--std", self.std, float),
+            "interpolation": self.interpolation,
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingFlags:
+    data: Path | None = flag(
+        None,
+        "Training data: class folders, unlabelled images or a CSV file. Without it, inputs are synthesised.",
+        "DIR",
+    )
+    val: Path | None = flag(None, "Validation data that the source has not seen, to calibrate on.", "DIR")
+    finetune: int | None = flag(
+        None, "Epochs of fine-tuning; 0 converts without training. Default: the method's own.", "EPOCHS"
+    )
+    lr: float | None = flag(None, "The learning rate. Default: the method's own.")
+    batch_size: int | None = flag(None, "Default: the method's own.")
+    optimizer: Literal["sgd", "adam"] | None = flag(None, "Default: the method's own.")
+    distil: float | None = flag(
+        None, "The share of the loss that matches the source. Default: the method's own."
+    )
+    augment: bool = flag(True, "Shift and flip training images.")
+    patience: int | None = flag(None, "Stop after this many epochs without a lower loss on --val.")
+    workers: int = flag(0, "Processes that load data.")
+    resume: bool = flag(False, "Go on from the last finished epoch of an interrupted run.")
+
+
+def _numbers(name: str, text: str | None, kind: Callable[[str], Any]) -> tuple[Any, ...] | None:
+    try:
+        return None if text is None else tuple(map(kind, text.replace("x", ",").replace(",", " ").split()))
+    except ValueError as error:
+        raise UQError(f"{name} cannot be '{text}'.", "Give numbers with commas between them.") from error
+
+
+def parameters_for(cls: Any, unset: bool = False) -> Iterator[inspect.Parameter]:
+    """A flag for each option of a dataclass. With `unset`, one that the user leaves out is None."""
+    hints = typing.get_type_hints(cls)
+    for field in options_of(cls):
+        hint, default, help = hints[field.name], field.default, field.metadata["help"]
+        if typing.get_origin(hint) is tuple:
+            hint, default = list[typing.get_args(hint)[0]] | None, None  # type: ignore[misc]
+        if unset:
+            hint, default = hint | None, None
+        name = "--" + field.name.replace("_", "-")
+        name = f"{name}/--no-{name[2:]}" if default is True else name
+        spec = typer.Option(name, help=help, metavar=field.metadata.get("metavar"))
+        yield inspect.Parameter(
+            field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[hint, spec]
+        )
+
+
+def with_flags(command: Callable[..., None], extra: Sequence[inspect.Parameter]) -> Callable[..., None]:
+    """Let a command take `extra` through its `**flags`."""
+    signature = inspect.signature(command)
+    own = [
+        parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD
+    ]
+    parameters = [*own, *{parameter.name: parameter for parameter in extra}.values()]
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def given(cls: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """The values among `flags` that belong to a dataclass's options."""
+    values = {field.name: flags[field.name] for field in options_of(cls) if flags.get(field.name) is not None}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}

@@ -1,0 +1,78 @@
+"""Turn the paths and names on a command line into models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from uqconvert.cli.flags import SourceFlags
+from uqconvert.data.files import table_preprocessing
+from uqconvert.data.sources import read_class_names
+from uqconvert.errors import UQError
+from uqconvert.files.saving import check_replaceable, load
+from uqconvert.files.sources import Source, build_named, is_converted, load_source
+from uqconvert.hardware import resolve_device
+from uqconvert.inference.model import UncertainModel
+from uqconvert.messages import note
+
+
+def load_converted(path: Path, arch: Sequence[str] | None, device: str) -> UncertainModel:
+    model = load(path, [build_named(name) for name in arch or ()]).to(resolve_device(device))
+    note(f"Model: {model.method.name} on {model.origin.architecture.describe()}")
+    note_preprocessing(model)
+    if model.record.get("data_free") and not model.record.get("calibrated"):
+        note("This model is data-free and uncalibrated.")
+    return model
+
+
+def note_preprocessing(model: UncertainModel) -> None:
+    note(f"Preprocessing: {model.preprocessing.describe() if model.preprocessing else 'none is known'}")
+
+
+def load_sources(
+    models: Sequence[str], arch: Sequence[str] | None, flags: SourceFlags, quiet: bool = False
+) -> list[Source]:
+    """Checkpoints and names give networks; a file of ours gives the converted model."""
+    if len(arch or ()) not in (0, 1, len(models)):
+        raise UQError(
+            f"--arch was given {len(arch or ())} times for {len(models)} models.",
+            "Give it once, or once for each model, in order.",
+        )
+    names: Sequence[str | None] = (
+        [None] * len(models) if not arch else list(arch) * (len(models) // len(arch))
+    )
+    sources = [_load_one(model, name, flags) for model, name in zip(models, names, strict=True)]
+    for source in () if quiet else sources:
+        note(f"Architecture: {source.how}")
+    return sources
+
+
+def _load_one(model: str, arch: str | None, flags: SourceFlags) -> Source:
+    path = Path(model)
+    if path.is_file() and is_converted(path):
+        converted = load(path, build_named(arch) if arch else None)
+        how = f"{converted.origin.architecture.describe()}, converted with {converted.method.name}"
+        return Source(converted, how, path.stem.removesuffix(f".{converted.method.name}"), path)
+    return load_source(model, arch=arch, weights=flags.weights, trust_pickle=flags.trust_pickle)
+
+
+def conversion_settings(flags: SourceFlags, table: Path | None = None) -> dict[str, Any]:
+    """The keywords for `convert`. A table's header says what the model's inputs are."""
+    preprocessing: Any = flags.preprocessing() or None
+    if preprocessing is None and table is not None and table.is_file():
+        preprocessing = table_preprocessing(table, flags.target)
+    names = read_class_names(flags.classes) if flags.classes else None
+    return {
+        "task": flags.task,
+        "preprocessing": preprocessing,
+        "class_names": names,
+        "num_classes": flags.num_classes,
+    }
+
+
+def check_output(output: Path, sources: Sequence[Path | None]) -> None:
+    """Before any long work, so that none is wasted."""
+    if output.exists() and any(source and output.samefile(source) for source in sources):
+        raise UQError(
+            f"The output {output} is the source file, which is never overwritten.", "Choose another with -o."
+        )
+    check_replaceable(output)

@@ -1,0 +1,84 @@
+"""The entry point. Only the command that was asked for is imported, so that `--help` answers at once."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from uqconvert import __version__
+from uqconvert.errors import UQError, UQWarning
+from uqconvert.messages import logger
+from uqconvert.methods import METHODS
+
+_COMMANDS = {
+    "inspect": "Show a model's architecture, sites and plan, and change nothing.",
+    "predict": "Print each input's prediction and uncertainty.",
+    "evaluate": "Score a converted model beside its source.",
+    "calibrate": "Fit the amount of noise and a temperature on validation data.",
+}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"uqconvert {__version__}")
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Turn a pretrained PyTorch network into one that knows when it is unsure.
+
+    Example: uqconvert abnn resnet50.pt --finetune 5
+    """
+
+
+def _command(name: str) -> Callable[..., None]:
+    if name in METHODS:
+        return import_module("uqconvert.cli.convert").command_for(name)
+    return getattr(import_module(f"uqconvert.cli.{name}"), name)
+
+
+def _app(chosen: str | None) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_top_level)
+    for name, summary in ({name: entry.summary for name, entry in METHODS.items()} | _COMMANDS).items():
+        app.command(name, short_help=summary)(_command(name) if name == chosen else lambda: None)
+    return app
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+    print(f"{'Warning' if category is UQWarning else category.__name__}: {message}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit status: 0 done, 2 the user's input is at fault, 1 anything else."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    notes, level = logging.StreamHandler(sys.stderr), logger.level
+    logger.addHandler(notes)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _app(next((word for word in arguments if not word.startswith("-")), None))(
+                arguments, prog_name="uqconvert"
+            )
+    except UQError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    finally:
+        logger.removeHandler(notes)
+        logger.setLevel(level)
