@@ -38,7 +38,7 @@ CASES = {
         networks=("resnet", "fused-norms"),
     ),
     "lp-bnn": Case("lp-bnn", {"members": 2}),
-    "mimo": Case("mimo", fitted_at_start=False),
+    "mimo": Case("mimo", {"input_repetition": 0.5}, fitted_at_start=False),
     "ensemble": Case("ensemble", {"members": 2}, fitted_at_start=False),
     "ensemble-diverse": Case(
         "ensemble",

@@ -18,7 +18,7 @@ from uqconvert.tasks.prediction import Draws
 
 
 class ForkSampler(MemberSampler, NetworkSampler):
-    """Training moves the network's own weights, and the method stores them as a member when they are ready."""
+    """Training moves the network's own weights, which the method then stores as a member."""
 
     def __init__(self, setup: Setup, names: Sequence[str], members: int) -> None:
         setup.train_region()

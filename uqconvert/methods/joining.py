@@ -22,7 +22,7 @@ from uqconvert.tasks.prediction import Draws
 
 
 class JoinedSampler(MemberSampler):
-    """Its inputs are prepared as for the first part. Plain networks can train; converted models stay as they are."""
+    """Takes inputs as the first part does. Plain networks can train; converted models stay as they are."""
 
     def __init__(self, parts: Sequence[UncertainModel]) -> None:
         super().__init__()

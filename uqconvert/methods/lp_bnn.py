@@ -47,7 +47,7 @@ class LatentFactors(Factors):
             return self.decoder(mean + (log_variance / 2).exp() * draw.normal(self.site, mean.shape, mean))
 
     def penalty(self) -> Tensor:
-        """Reconstruction plus KL. The decoder is linear, so the mean of the first over z has a closed form."""
+        """Reconstruction plus KL. The decoder is linear, so the first has a closed-form mean over z."""
         mean, log_variance = self.posterior(self.r_offset)
         variance = log_variance.exp()
         error = (self.decoder(mean) - self.r_offset).square() + variance @ self.decoder.weight.square().T

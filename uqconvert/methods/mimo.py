@@ -1,7 +1,7 @@
 """MIMO (Havasi et al., 2021): M inputs enter one network, and M heads each answer for their own.
 
-A first layer over M concatenated inputs, with its kernel tiled and divided by M, is the mean of M copies of
-that layer. Copies keep every setting of the layer, and serve as well for a whole block.
+A first layer over M concatenated inputs is a sum of M layers, one for each. So each member gets a copy of the
+source's layer, which keeps all of its settings. The same serves for a whole block.
 """
 
 import copy
@@ -16,7 +16,7 @@ from uqconvert.errors import UQError
 from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit, Plan
-from uqconvert.graph.regions import Region
+from uqconvert.graph.regions import Region, channel_axis_of
 from uqconvert.graph.rewriting import Wrapper, is_within, join, module_at, replace_module, substituted
 from uqconvert.graph.survey import Site, Survey
 from uqconvert.graph.tracing import Leaf
@@ -39,31 +39,38 @@ class Pairing:
     seed: int
 
     def rows(self, size: int) -> Tensor:
-        """[members, size]. Every member meets every row once, and a share of the columns hold one row only."""
-        generator = torch.Generator().manual_seed(self.seed)
-        mixed = torch.randperm(size, generator=generator)[: round(size * (1 - self.input_repetition))]
+        """[members, size]. Each member meets every row once. A share of the columns hold one row only."""
+        order = torch.randperm(size, generator=torch.Generator().manual_seed(self.seed))
+        mixed = order[: max(round(size * (1 - self.input_repetition)), 2)]
         rows = torch.arange(size).repeat(self.members, 1)
-        for member in rows[1:]:
-            member[mixed] = mixed[torch.randperm(len(mixed), generator=generator)]
+        for member in range(1, self.members):
+            rows[member, mixed] = mixed.roll(member)
         return rows
 
 
 class Entrances(Wrapper, Leaf):
-    """The mean of one copy of a module for each member. With no `pairing`, all get the same input."""
+    """sum_m gate_m * copy_m(x_m). With no `pairing`, every member gets the same input.
+
+    Each channel starts with all of one member's input. Equal gates would also be exact on a repeated input,
+    but nothing could then tell the members apart, and a short fine-tune would never leave that saddle.
+    """
 
     pairing: Pairing | None = None
 
-    def __init__(self, inner: nn.Module, members: int) -> None:
+    def __init__(self, inner: nn.Module, members: int, channels: int, trailing: int) -> None:
         super().__init__(inner)
         self.copies = nn.ModuleList(copy.deepcopy(inner) for _ in range(members - 1))
+        gates = torch.arange(members)[:, None] == torch.randperm(channels) % members
+        self.gates = nn.Parameter(gates.reshape(*gates.shape, *[1] * trailing).to(next(inner.parameters())))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         inputs, modules = Inputs(args, kwargs), [self.inner, *self.copies]
-        if self.pairing is None:
-            return mean_of(torch.stack([inputs.call(module) for module in modules]))
-        rows = self.pairing.rows(inputs.batch_size)
-        outputs = [inputs.rows(own).call(module) for own, module in zip(rows, modules, strict=True)]
-        return sum(outputs[1:], outputs[0]) / len(outputs)
+        rows = None if self.pairing is None else self.pairing.rows(inputs.batch_size)
+        terms = [
+            (inputs if rows is None else inputs.rows(rows[member])).call(module) * self.gates[member]
+            for member, module in enumerate(modules)
+        ]
+        return sum(terms[1:], terms[0])
 
 
 class Heads(Variation):
@@ -124,8 +131,12 @@ class MIMO(Method):
                 "mimo needs the head, and a layer before it, in the chosen part of the network.",
                 "Widen start and include, or use batch-ensemble.",
             )
+        entrance = _entrance(survey, layers[0], head)
+        shape = entrance.output_shape or ()
+        axis = channel_axis_of(survey, entrance, shape) % len(shape)
+        settings = {"channels": shape[axis], "trailing": len(shape) - axis - 1}
         edits = (
-            Edit(_entrance(survey, layers[0], head).path, f"takes {self.members} inputs"),
+            Edit(entrance.path, f"takes {self.members} inputs", settings),
             Edit(head.path, f"gives {self.members} outputs"),
         )
         return Plan(edits, notes=("The members are the same until a fine-tune, which should be long.",))
@@ -138,7 +149,7 @@ class MIMO(Method):
         setup.train_region()
         module_at(net, head.path).requires_grad_(False)
         inner, norms = module_at(net, first.path), setup.region_norms()
-        entrances = Entrances(inner, self.members)
+        entrances = Entrances(inner, self.members, first.settings["channels"], first.settings["trailing"])
         replace_module(net, inner, entrances)
         inside = [path for path, module in inner.named_modules() if module in norms]
         sampler = MIMOSampler(net, [Heads(net, head.path, self.members)], members=self.members)
@@ -147,9 +158,9 @@ class MIMO(Method):
         return sampler
 
     def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
-        """Each copy counts for 1 / M of the output. At M^2 times the rate it learns as a tiled kernel would."""
+        """The loss is a mean over the members, which leaves each one's own weights 1 / M of a gradient."""
         own = [module for module in model.modules() if isinstance(module, Entrances | Heads)]
-        return with_own_rate(super().param_groups(model, lr), own, lr * self.members**2)
+        return with_own_rate(super().param_groups(model, lr), own, lr * self.members)
 
 
 def _entrance(survey: Survey, first: Site, head: Site) -> Site:
