@@ -1,0 +1,92 @@
+"""Packed-Ensembles (Laurent et al., 2023), cut out of a pretrained network."""
+
+from dataclasses import dataclass, replace
+
+from uqconvert.errors import UQError
+from uqconvert.graph.plan import Plan
+from uqconvert.graph.regions import Region
+from uqconvert.graph.survey import Survey
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.sampler import Sampler
+from uqconvert.limits import MAX_MEMBERS
+from uqconvert.messages import warn
+from uqconvert.methods.base import Method, Setup
+from uqconvert.methods.packed.audit import audit
+from uqconvert.methods.packed.network import PackedNetwork
+from uqconvert.methods.packed.planning import make_plan
+from uqconvert.methods.packed.repair import repair
+from uqconvert.methods.packed.sampler import PackedSampler
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe, Run
+
+_DEFAULT_SHARE = 0.75
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packed(Method):
+    """Cut narrow members out of the last stage, and run them side by side in grouped layers.
+
+    The fine-tune refits what was cut, refreshes the norm statistics and distils the source. --start all packs
+    the whole network, which costs more to run and takes a far longer fine-tune to regain its accuracy.
+    """
+
+    name = "packed"
+    recipe = Recipe(lr=0.02, epochs=1, distil=0.5, data_free=True)
+
+    members: int = option(4, "The number of members.", at_least=2, at_most=MAX_MEMBERS)
+    alpha: float | None = option(
+        None, "The width of all members together, in source widths. Default: 0.75 for each member.", above=0
+    )
+    gamma: int = option(1, "The number of subgroups in each member's hidden layers.", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.alpha is not None and self.alpha > self.members:
+            raise UQError(
+                f"alpha={self.alpha:g} would make each of {self.members} members wider than the source.",
+                f"Use at most alpha={self.members}, which cuts nothing, or more members.",
+            )
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        share = _DEFAULT_SHARE if self.alpha is None else self.alpha / self.members
+        plan = make_plan(survey, region, self.members, share, self.gamma)
+        if self.gamma > 1 and plan.edits and not any("subgroups" in edit.action for edit in plan.edits):
+            warn(f"gamma={self.gamma} changes nothing here: no hidden layer is wide enough to split.")
+        return plan
+
+    def lacks_spread_until_trained(self) -> bool:
+        return self.alpha == self.members
+
+    def build(self, setup: Setup) -> Sampler:
+        return PackedSampler(PackedNetwork(setup.net, setup.plan, self.members), setup.plan.exact)
+
+    def prepare(self, model: UncertainModel) -> None:
+        sampler = _sampler_of(model)
+        sampler.holds_source = True
+        notes = [audit(sampler.net, model.probe_inputs())]
+        if not model.plan.exact:
+            notes.append("It needs a fine-tune, and the more layers are cut, the more accuracy is at stake.")
+        model.plan = replace(model.plan, notes=(*model.plan.notes, *notes))
+
+    def fit(self, model: UncertainModel, run: Run) -> None:
+        sampler = _sampler_of(model)
+        if not sampler.exact and not sampler.trained:
+            if sampler.holds_source:
+                repair(sampler.net, (model.inputs(x) for x, _ in run.batches("repair")))
+            else:
+                _do_without_source(run)
+        run.train()
+
+
+def _sampler_of(model: UncertainModel) -> PackedSampler:
+    assert isinstance(model.sampler, PackedSampler)
+    return model.sampler
+
+
+def _do_without_source(run: Run) -> None:
+    """The teacher would be the model itself, which the cut has damaged."""
+    cause = "This packed model was saved before its fine-tune, so it has no source to refit and distil from."
+    if not run.data.labelled:
+        raise UQError(cause, "Give it labelled data, or convert the source again and fine-tune that.")
+    warn(f"{cause} It learns from the labels alone; converting the source again gives a better model.")
+    run.teacher = None
