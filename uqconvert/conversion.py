@@ -59,7 +59,7 @@ def convert(
     sources = list(net) if isinstance(net, list | tuple) else [net]
     with seeded_construction(seed):
         if composition := method.gather(sources, convert_part):
-            return _composed(method, composition)
+            return _composed(method, composition, example_input)
         if len(sources) != 1 or isinstance(sources[0], UncertainModel):
             raise UQError(
                 f"{method.name} converts one network that has not been converted.",
@@ -137,7 +137,7 @@ def build_sampler(method: Method, setup: Setup) -> Sampler:
     return method.build(setup).eval()
 
 
-def _composed(method: Method, composition: Composition) -> UncertainModel:
+def _composed(method: Method, composition: Composition, example_input: Any) -> UncertainModel:
     first, parts = composition.parts[0], composition.parts
     plan = replace(composition.plan, method=method.name)
     sampler = method.compose(parts, plan)
@@ -145,7 +145,7 @@ def _composed(method: Method, composition: Composition) -> UncertainModel:
         sampler, method, copy.deepcopy(first.task), plan, first.origin, first.preprocessing, first.class_names
     )
     model.record["untrained_head"] = any(part.record.get("untrained_head") for part in parts)
-    method.prepare(model)
+    method.prepare_composed(model, example_input)
     if sampler.is_fitted():
         model.require_spread()
     return model

@@ -61,11 +61,11 @@ class Trace:
         return self.constants[str(node.target)] if slot is None else getattr(*slot)
 
 
-def trace(net: nn.Module, example: Inputs) -> Trace:
+def trace(net: nn.Module, example: Inputs, is_leaf: Callable[[nn.Module], bool] | None = None) -> Trace:
     """Trace `net` in its present mode. Neither it nor any random generator is changed."""
     with _ONE_AT_A_TIME, _generators_kept(), torch.inference_mode(False), torch.enable_grad():
         scratch = scratch_copy(net)
-        tracer = _Tracer(scratch, example)
+        tracer = _Tracer(scratch, example, is_leaf)
         with _proxies_pass_isinstance(scratch), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             graph = tracer.trace(tracer.entry)
@@ -104,8 +104,9 @@ class _Entry(nn.Module):
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, net: nn.Module, example: Inputs) -> None:
+    def __init__(self, net: nn.Module, example: Inputs, is_leaf: Callable[[nn.Module], bool] | None) -> None:
         super().__init__()
+        self.is_leaf = is_leaf
         self.entry = _Entry(net, self._run)
         self.example = example
         self.constants: dict[str, Tensor] = {}
@@ -228,7 +229,7 @@ class _Tracer(fx.Tracer):
         return proxy
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if isinstance(m, Leaf) or kind_of(m) or has_hooks(m):
+        if isinstance(m, Leaf) or kind_of(m) or has_hooks(m) or (self.is_leaf and self.is_leaf(m)):
             return True
         stacks = (nn.Sequential, nn.TransformerEncoder, nn.TransformerEncoderLayer)
         return type(m).__module__.startswith("torch.nn") and not isinstance(m, stacks)

@@ -44,6 +44,11 @@ class NoisyGain(MemberNorm):
             name: torch.addcmul(gain, gain, draw.normal(self.path, gain.shape, gain), value=self.alpha)
         }
 
+    def weight_variances(self, net: nn.Module, member: int | None = None) -> dict[str, Tensor]:
+        """The variance of the gain around one mode's, or around the centre."""
+        gain = self.weight.mean(0) if member is None else self.weight[member]
+        return {join(self.path, "weight"): (self.alpha * gain).square()}
+
 
 class ElementNoise(NoiseLayer):
     """Multiplies each element by 1 + alpha * eps."""

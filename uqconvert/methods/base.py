@@ -112,6 +112,10 @@ class Method(ABC):
     def prepare(self, model: UncertainModel) -> None:  # noqa: B027
         """Work that ends a conversion and that `load` need not repeat."""
 
+    def prepare_composed(self, model: UncertainModel, example_input: Any) -> None:
+        """`prepare`, for a model from `compose`. `example_input` is the user's, or None."""
+        self.prepare(model)
+
     def lacks_spread_until_trained(self) -> bool:
         """Whether these options start every draw at the same function."""
         return False

@@ -25,16 +25,21 @@ def can_synthesise(net: nn.Module, example: Inputs) -> bool:
 
 
 def synthesise(
-    net: nn.Module, example: Inputs, seed: int = 0, show_progress: bool = True, steps: int = _STEPS
+    net: nn.Module,
+    example: Inputs,
+    seed: int = 0,
+    show_progress: bool = True,
+    steps: int = _STEPS,
+    count: int | None = None,
 ) -> Inputs:
-    """Inputs in the network's own units. They may be smaller than `example`."""
+    """Inputs in the network's own units. They may be smaller than `example`, unless `count` is given."""
     if not can_synthesise(net, example):
         raise UQError(
             "With no data, inputs are synthesised from BatchNorm statistics, and this model has none that serve.",
             "Pass a folder of images with --data (they need no labels), or use --finetune 0.",
         )
     net = scratch_copy(net).eval()
-    x = _starting_noise(net, example, seed).requires_grad_()
+    x = _starting_noise(net, example, seed, count).requires_grad_()
     mismatches: list[Tensor] = []
     for module in filter(has_statistics, net.modules()):
         module.register_forward_pre_hook(lambda norm, args: mismatches.append(_mismatch(norm, args[0])))
@@ -50,15 +55,15 @@ def synthesise(
     return example.map(lambda like: x.detach().contiguous().to(like.dtype))
 
 
-def _starting_noise(net: nn.Module, example: Inputs, seed: int) -> Tensor:
+def _starting_noise(net: nn.Module, example: Inputs, seed: int, wanted: int | None) -> Tensor:
     like = example.tensors()[0]
-    smaller = (*like.shape[1:2], *(min(side, _LARGEST_SIDE) for side in like.shape[2:]))
+    smaller = (*like.shape[1:2], *(side if wanted else min(side, _LARGEST_SIDE) for side in like.shape[2:]))
     for shape, layout in (
         (smaller, torch.channels_last),
         (smaller, torch.contiguous_format),
         (like.shape[1:], torch.contiguous_format),
     ):
-        count = min(max(_POSITIONS // math.prod(shape[1:]), _FEWEST), _MOST)
+        count = wanted or min(max(_POSITIONS // math.prod(shape[1:]), _FEWEST), _MOST)
         x = torch.randn(count, *shape, generator=torch.Generator().manual_seed(seed)).to(like.device)
         if _accepts(net, example, x, layout):
             break

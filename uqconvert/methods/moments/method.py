@@ -1,0 +1,147 @@
+"""Moment propagation (Brach et al., 2020): the mean and variance of a noisy network's output, in one pass."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from uqconvert.data.base import Batch
+from uqconvert.data.sources import Data
+from uqconvert.errors import UQError
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.plan import Plan
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.noise import NoiseLayer
+from uqconvert.inference.sampler import Sampler
+from uqconvert.methods.base import Composition, Handle
+from uqconvert.methods.mc_dropout import MCDropout
+from uqconvert.methods.moments.gaussian import module_rule
+from uqconvert.methods.moments.sampler import MomentSampler
+from uqconvert.options import options_of
+from uqconvert.training.loop import Run
+from uqconvert.training.synthesis import can_synthesise, synthesise
+
+_PARTS = ("mc-dropout", "abnn", "vi")
+_NOTE = "Variance corrections: "
+_SYNTHESIS_STEPS = 10
+_INPUT_ELEMENTS, _FEWEST_INPUTS, _MOST_INPUTS = 2**17, 4, 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moments(MCDropout):
+    """Carry a mean and a variance through the network in one pass, in place of MC dropout's draws.
+
+    MODEL may also be a converted mc-dropout, abnn or vi model, which keeps its own options.
+    """
+
+    name = "moments"
+
+    def gather(self, sources: Sequence[Any], convert: Callable[..., UncertainModel]) -> Composition:
+        if len(sources) != 1:
+            raise UQError("moments converts one network.", "Convert each, then join them with ensemble.")
+        dropout = MCDropout(**{field.name: getattr(self, field.name) for field in options_of(MCDropout)})
+        if isinstance(sources[0], UncertainModel):
+            _check_part(sources[0], has_options=dropout != MCDropout())
+            part = copy.deepcopy(sources[0]).eval()
+        else:
+            part = convert(sources[0], dropout)
+        return Composition([part], part.plan)
+
+    def compose(self, parts: Sequence[UncertainModel], plan: Plan) -> Sampler:
+        return MomentSampler(parts[0])
+
+    def prepare_composed(self, model: UncertainModel, example_input: Any) -> None:
+        sampler = _sampler(model)
+        model.record = sampler.part.record | model.record
+        if not sampler.needs_corrections(model.probe_inputs()):
+            _set_note(model, "none are needed, since no rule meets correlated values.")
+        else:
+            _fit_corrections(model, *_stand_in_inputs(model, example_input))
+
+    def fit(self, model: UncertainModel, run: Run) -> None:
+        part = _part(model)
+        part.method.fit(part, replace(run, model=part))
+        if run.val is None and _sampler(model).corrections.factors.numel():
+            _fit_corrections(model, _first_inputs(model, run.data), "inputs of the fine-tune")
+
+    def tune(self, model: UncertainModel, val: Data) -> None:
+        part, inputs = _part(model), _first_inputs(model, val)
+        if isinstance(part.method, MCDropout) and part.method.p is None:
+            # The rate is chosen by this model's own single passes.
+            _fit_corrections(model, inputs, "validation inputs")
+            part.method.tune(model, val)
+        else:
+            part.method.tune(part, val)
+        _fit_corrections(model, inputs, "validation inputs")
+
+    def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
+        return _part(model).param_groups(lr)
+
+    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
+        return _part(model).attach(optimizer)
+
+
+def _sampler(model: UncertainModel) -> MomentSampler:
+    assert isinstance(model.sampler, MomentSampler)
+    return model.sampler
+
+
+def _part(model: UncertainModel) -> UncertainModel:
+    """The part, brought up to date with what the user's model has learnt about its data."""
+    part = _sampler(model).part
+    part.task, part.preprocessing, part.class_names = model.task, model.preprocessing, model.class_names
+    return part
+
+
+def _check_part(part: UncertainModel, has_options: bool) -> None:
+    unknown = [m for m in part.modules() if isinstance(m, NoiseLayer) and module_rule(m) is None]
+    if part.method.name not in _PARTS or unknown:
+        raise UQError(
+            f"moments cannot propagate the noise of this {part.method.name} model.",
+            f"Pass the source, or a model of one of these: {', '.join(_PARTS)}.",
+        )
+    if has_options:
+        raise UQError(
+            f"The {part.method.name} model has its noise already, so moments takes no options with it.",
+            "Leave them out, or pass the source.",
+        )
+    part.require_spread()
+
+
+def _rows_wanted(model: UncertainModel) -> int:
+    elements = sum(math.prod(tensor.shape[1:]) for tensor in model.probe_inputs().tensors())
+    return min(max(_INPUT_ELEMENTS // elements, _FEWEST_INPUTS), _MOST_INPUTS)
+
+
+def _first_inputs(model: UncertainModel, data: Data) -> Inputs:
+    batches: Iterable[Batch] = data.batches(_rows_wanted(model), shuffle=True)
+    return model.inputs(next(iter(batches))[0]).rows(slice(_rows_wanted(model)))
+
+
+def _stand_in_inputs(model: UncertainModel, example_input: Any) -> tuple[Inputs, str]:
+    net, probe, rows = _sampler(model).network.net, model.probe_inputs(), _rows_wanted(model)
+    if can_synthesise(net, probe):
+        inputs = synthesise(net, probe, show_progress=False, steps=_SYNTHESIS_STEPS, count=rows)
+        return inputs, "inputs synthesised from the BatchNorm statistics"
+    if example_input is not None:
+        example = Inputs.of(example_input).to(model.device, model.dtype).map(torch.Tensor.detach)
+        return example.resized(rows), "inputs from example_input"
+    noise = probe.resized(rows).map(lambda t: torch.randn_like(t) if t.is_floating_point() else t)
+    return noise, "random inputs, for want of data (uq.calibrate fits them on real ones)"
+
+
+def _fit_corrections(model: UncertainModel, inputs: Inputs, what: str) -> None:
+    sampler = _sampler(model)
+    draws = 16
+    with model.evaluating():
+        sampler.fit_corrections(inputs, draws)
+    if count := len(sampler.corrections.factors):
+        _set_note(model, f"{count} fitted against {draws} draws on {inputs.batch_size} {what}.")
+
+
+def _set_note(model: UncertainModel, text: str) -> None:
+    others = (note for note in model.plan.notes if not note.startswith(_NOTE))
+    model.plan = replace(model.plan, notes=(*others, _NOTE + text))
