@@ -19,7 +19,7 @@ from uqconvert.graph.heads import resize_head
 from uqconvert.graph.inputs import Inputs, main_output
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import region
-from uqconvert.graph.rewriting import module_at
+from uqconvert.graph.rewriting import first_weight, module_at
 from uqconvert.graph.survey import Survey, survey
 from uqconvert.inference.model import Origin, UncertainModel
 from uqconvert.inference.probe import Probe, digest
@@ -93,7 +93,7 @@ def survey_source(
         )
     else:
         example = guess_example(net)
-    weight = next((p for p in net.parameters() if p.is_floating_point()), torch.empty(0))
+    weight = first_weight(net)
     return survey(net, example.to(weight.device, weight.dtype)), resolved
 
 

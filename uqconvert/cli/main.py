@@ -68,6 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("default", UQWarning)
             warnings.showwarning = _show_warning
             _app(next((word for word in arguments if not word.startswith("-")), None))(
                 arguments, prog_name="uqconvert"

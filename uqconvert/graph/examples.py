@@ -8,6 +8,7 @@ from torch import nn
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import kind_of
+from uqconvert.graph.rewriting import first_weight
 
 
 def random_batch(*shape: int) -> Inputs:
@@ -16,7 +17,7 @@ def random_batch(*shape: int) -> Inputs:
 
 def guess_example(net: nn.Module) -> Inputs:
     """Try the usual shapes for the first layer."""
-    weight = next(net.parameters(), torch.empty(0))
+    weight = first_weight(net)
     for guess in _guesses(net):
         example = guess.to(weight.device, weight.dtype)
         try:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 Slot = tuple[nn.Module, str]
@@ -70,6 +71,12 @@ def slots_of(net: nn.Module, names: Iterable[str]) -> dict[str, list[Slot]]:
         module = module_at(net, path)
         slots[name] = holders.get(id(getattr(module, attribute)), [(module, attribute)])
     return slots
+
+
+def first_weight(net: nn.Module) -> Tensor:
+    """A tensor with the network's device and precision."""
+    tensors = (tensor for kind in (net.parameters, net.buffers) for tensor in kind())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
 
 
 def tensor_at(net: nn.Module, name: str) -> Tensor:

@@ -14,6 +14,7 @@ from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.inputs import Inputs, main_output, with_main_output
 from uqconvert.graph.plan import Plan
+from uqconvert.graph.rewriting import first_weight
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.probe import Probe, digest
@@ -60,15 +61,11 @@ class UncertainModel(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self._first_weight().device
+        return first_weight(self).device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._first_weight().dtype
-
-    def _first_weight(self) -> Tensor:
-        tensors = (tensor for kind in (self.parameters, self.buffers) for tensor in kind())
-        return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        return first_weight(self).dtype
 
     def preprocess(self, example: Any) -> Tensor:
         """An image, or its path, as [channels, height, width]; or a table as [rows, columns]."""
@@ -81,7 +78,7 @@ class UncertainModel(nn.Module):
 
     def inputs(self, x: Any) -> Inputs:
         """`x` as the network takes it: on its device, in its precision, and with a table's scaling."""
-        weight = self._first_weight()
+        weight = first_weight(self)
         inputs = Inputs.of(x).to(weight.device, weight.dtype)
         if isinstance(self.preprocessing, TablePreprocessing):
             return inputs.map(self.preprocessing.standardise)
@@ -95,7 +92,7 @@ class UncertainModel(nn.Module):
         return x * x.new_tensor(table.std) + x.new_tensor(table.mean)
 
     def probe_inputs(self) -> Inputs:
-        weight = self._first_weight()
+        weight = first_weight(self)
         return self.origin.probe.inputs().to(weight.device, weight.dtype)
 
     @contextmanager
@@ -312,7 +309,7 @@ class UncertainModel(nn.Module):
         net = self.sampler.source_net()
         if net is None or self.origin.output is None:
             return None
-        net = copy.deepcopy(net).to(self._first_weight())
+        net = copy.deepcopy(net).to(first_weight(self))
         net = (_PointEstimate(net, self.task) if self.task.head_width() else net).eval()
         with torch.no_grad():
             held = agree(digest(self.probe_inputs().call(net)), self.origin.output, tolerance=1e-4)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from uqconvert.errors import brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.proxy import StaleTrace
-from uqconvert.graph.rewriting import slots_of, substituted
+from uqconvert.graph.rewriting import first_weight, slots_of, substituted
 from uqconvert.graph.tracing import has_hooks
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.fingerprint import Fingerprint
@@ -152,7 +152,7 @@ class Runner:
         return None
 
     def _device(self) -> Any:
-        return next(self.owner.parameters(), torch.empty(0)).device.type
+        return first_weight(self.owner).device.type
 
     def _key(self, inputs: Inputs, training: bool) -> Hashable:
         state = [(id(module), module.training, has_hooks(module)) for module in self.net.modules()]

@@ -126,15 +126,12 @@ class MCDropout(Method):
         return Plan(tuple(edits), tuple(skips))
 
     def _insertion_points(self, survey: Survey, region: Region) -> list[Site]:
-        paths = [site.path for site in survey.sites]
-        globs = (*self.include, *self.exclude)
-        named = [
-            region.start.path,
-            *(path for path in paths if any(fnmatchcase(path, glob) for glob in globs)),
-        ]
+        named = [s.path for s in survey.sites if any(fnmatchcase(s.path, glob) for glob in self.include)]
 
         def must_open(block: str) -> bool:
-            return block not in named and any(is_within(path, block) for path in named)
+            """Whether the user chose a part of this block."""
+            inside = [region.start.path, *(() if block in named else named)]
+            return any(path != block and is_within(path, block) for path in inside)
 
         found = [site for site in blocks(survey, must_open) if site.takes_floats]
         return [

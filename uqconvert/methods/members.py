@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.graph.layers import gain_shape, has_statistics, updates_statistics
-from uqconvert.graph.rewriting import join, module_at, tensor_at
+from uqconvert.graph.rewriting import first_weight, join, module_at, tensor_at
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.methods.base import Setup
 
@@ -44,7 +44,7 @@ class MemberNorm(Variation):
     def __init__(self, net: nn.Module, path: str, members: int) -> None:
         super().__init__()
         norm, self.path = module_at(net, path), path
-        like = next((t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()), torch.empty(0))
+        like = first_weight(net)
         shape = gain_shape(norm) or ()
         self.attributes = (
             ["weight", "bias"]

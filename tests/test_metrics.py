@@ -1,0 +1,105 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn import metrics as reference
+
+import uqconvert as uq
+from uqconvert.tasks.classes import Binary, Classification, Segmentation
+from uqconvert.tasks.prediction import Draws
+
+quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
+
+
+def example(seed, size=60, classes=4):
+    generator = torch.Generator().manual_seed(seed)
+    logits = 3 * torch.randn(size, classes, generator=generator, dtype=torch.float64)
+    return logits, torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
+
+
+@quick
+@given(st.integers(0, 10**6))
+def test_against_scikit_learn(seed):
+    logits, labels = example(seed)
+    probs, classes = logits.softmax(1), list(range(4))
+    assert uq.metrics.nll(probs, labels) == pytest.approx(reference.log_loss(labels, probs, labels=classes))
+    assert uq.metrics.brier(probs, labels) == pytest.approx(
+        reference.brier_score_loss(labels, probs, labels=classes)
+    )
+    tied = logits[:, 0].round()
+    assert uq.metrics.auroc(tied, labels == 0) == pytest.approx(reference.roc_auc_score(labels == 0, tied))
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(1, 20))
+def test_ece_against_a_loop_over_bins(seed, bins):
+    logits, labels = example(seed)
+    confidence, predicted = logits.softmax(1).max(1)
+    expected = 0
+    for low in range(bins):
+        inside = (confidence > low / bins) & (confidence <= (low + 1) / bins)
+        if inside.any():
+            gap = confidence[inside].mean() - (predicted == labels)[inside].double().mean()
+            expected += inside.double().mean() * gap.abs()
+    assert uq.metrics.ece(logits.softmax(1), labels, bins) == pytest.approx(float(expected))
+
+
+def test_full_confidence_is_in_the_last_bin():
+    assert uq.metrics.ece(torch.eye(2), torch.tensor([0, 0])) == 0.5
+
+
+def test_logits_are_not_taken_for_probabilities():
+    with pytest.raises(uq.UQError, match="softmax"):
+        uq.metrics.nll(*example(0))
+
+
+def test_huge_half_precision_logits_stay_finite():
+    draws = torch.tensor([[[1e4, -1e4]], [[-1e4, 1e4]]]).half()
+    prediction = Classification().combine([Draws(draws)])
+    assert prediction.epistemic.item() == pytest.approx(math.log(2)) and prediction.disagreement.item() == 1
+
+
+def test_a_logit_of_zero_has_the_entropy_of_a_coin():
+    prediction = Binary().combine([Draws(torch.zeros(2, 3, 1))])
+    assert prediction.entropy.tolist() == pytest.approx([math.log(2)] * 3) and prediction.probs.shape == (
+        3,
+        1,
+    )
+
+
+def test_weights_count_as_repeated_draws():
+    a, b = example(0)[0][None], example(1)[0][None]
+    weighted, repeated = (
+        Classification().combine([Draws(a, 2), Draws(b)]),
+        Classification().combine([Draws(torch.cat([a, a, b]))]),
+    )
+    torch.testing.assert_close((weighted.probs, weighted.epistemic), (repeated.probs, repeated.epistemic))
+
+
+def test_the_temperature_that_made_the_labels_is_found():
+    logits, labels = example(0, size=5000)
+    task = Classification()
+    task.calibrate([([Draws(logits[None])], labels)])
+    assert task.temperature == pytest.approx(2, rel=0.08)
+
+
+def test_no_temperature_is_fitted_to_data_without_errors():
+    logits, task = example(0)[0], Classification()
+    with pytest.warns(uq.UQWarning, match="no errors"):
+        task.calibrate([([Draws(logits[None])], logits.argmax(1))])
+    assert task.temperature == 1
+
+
+def test_miou_ignores_unlabelled_pixels():
+    generator = torch.Generator().manual_seed(0)
+    logits, masks = (
+        torch.randn(1, 2, 3, 9, 9, generator=generator),
+        torch.randint(4, (2, 9, 9), generator=generator),
+    )
+    task, kept = Segmentation(outputs=3, ignore_index=3), masks != 3
+    scores = task.summarise(task.measure(task.combine([Draws(logits)]), masks))
+    assert scores["miou"] == pytest.approx(
+        reference.jaccard_score(masks[kept], logits[0].argmax(1)[kept], average="macro")
+    )

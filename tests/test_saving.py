@@ -1,0 +1,134 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import timm
+import torch
+from networks import batch, filled, mlp
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import uqconvert as uq
+
+X = batch((3, 32, 32), 2)
+
+
+def timm_model(**options):
+    return uq.convert(
+        filled(timm.create_model("test_resnet", num_classes=4, **options)), "abnn", example_input=X
+    )
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path, model = tmp_path_factory.mktemp("saved") / "model.safetensors", timm_model()
+    uq.save(model, path)
+    return path, model
+
+
+def edited(saved, folder, change):
+    with safe_open(saved[0], "pt") as file:
+        manifest = json.loads(file.metadata()["uqconvert"])
+    change(manifest)
+    save_file(load_file(saved[0]), folder / "edited.safetensors", {"uqconvert": json.dumps(manifest)})
+    return folder / "edited.safetensors"
+
+
+def test_a_new_process_gives_the_same_predictions_offline(saved):
+    code = "import sys, torch, uqconvert as uq; print(uq.load(sys.argv[1]).sample(torch.ones(1, 3, 32, 32), seed=4).tolist())"
+    result = subprocess.run(
+        [sys.executable, "-c", code, saved[0]],
+        capture_output=True,
+        text=True,
+        check=True,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+    )
+    torch.testing.assert_close(
+        torch.tensor(json.loads(result.stdout)), saved[1].sample(torch.ones(1, 3, 32, 32), seed=4)
+    )
+
+
+def test_the_file_has_ordinary_permissions_and_the_same_bytes_each_time(saved, tmp_path):
+    (tmp_path / "ordinary").touch()
+    uq.save(saved[1], tmp_path / "again.safetensors")
+    assert saved[0].stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+    assert saved[0].read_bytes() == (tmp_path / "again.safetensors").read_bytes()
+
+
+def test_the_same_keys_with_another_function_need_base(tmp_path):
+    model, path = timm_model(act_layer="silu"), tmp_path / "silu.safetensors"
+    with pytest.warns(uq.UQWarning, match="base="):
+        uq.save(model, path)
+    for wrong in (None, timm.create_model("test_resnet", num_classes=4), mlp()):
+        with pytest.raises(uq.UQError, match="base="):
+            uq.load(path, base=wrong)
+    loaded = uq.load(path, base=timm.create_model("test_resnet", num_classes=4, act_layer="silu"))
+    assert torch.equal(loaded.sample(X), model.sample(X))
+
+
+def test_a_file_cannot_name_code_to_import(saved, tmp_path):
+    (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nmake = None")
+    for library in ("custom", "timm", "os"):
+        architecture = {"library": library, "name": f"{tmp_path / 'trap.py'}:make", "options": {}}
+        with pytest.raises(uq.UQError):
+            uq.load(
+                edited(saved, tmp_path, lambda manifest: manifest["model"].update(architecture=architecture))
+            )  # noqa: B023
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_newer_format_is_explained(saved, tmp_path):
+    with pytest.raises(uq.UQError, match="Upgrade"):
+        uq.load(edited(saved, tmp_path, lambda manifest: manifest.update(format=99)))
+
+
+def test_truncated_foreign_and_missing_files_are_explained(saved, tmp_path):
+    (tmp_path / "cut").write_bytes(saved[0].read_bytes()[:-100])
+    save_file({"weight": torch.ones(1)}, tmp_path / "foreign")
+    for name, message in {
+        "cut": "truncated",
+        "foreign": "not written by uqconvert",
+        "absent": "does not exist",
+    }.items():
+        with pytest.raises(uq.UQError, match=message):
+            uq.load(tmp_path / name)
+
+
+def test_a_failed_write_leaves_the_old_file(saved, tmp_path, monkeypatch):
+    def fill_the_disk(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(saved[0].read_bytes())
+    monkeypatch.setattr("uqconvert.files.saving.save_file", fill_the_disk)
+    with pytest.raises(uq.UQError, match="No space left"):
+        uq.save(saved[1], path)
+    assert path.read_bytes() == saved[0].read_bytes() and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["source.pt", "source.safetensors"])
+def test_a_checkpoint_is_never_overwritten(saved, tmp_path, name):
+    (torch.save if name.endswith(".pt") else save_file)(mlp().state_dict(), tmp_path / name)
+    with pytest.raises(uq.UQError, match="not replaced"):
+        uq.save(saved[1], tmp_path / name)
+
+
+def test_settings_and_calibration_are_saved(tmp_path):
+    preprocessing = {"input_size": 32, "mean": 0.3, "std": 0.2}
+    net = filled(timm.create_model("test_resnet"))
+    model = uq.convert(
+        net, uq.ABNN(modes=2), num_classes=3, class_names=["é", "<b>", "c"], preprocessing=preprocessing
+    )
+    data = batch((3, 32, 32), 12), torch.arange(12) % 3
+    uq.calibrate(uq.finetune(model, data, epochs=1, progress=False), data)
+    uq.save(model, tmp_path / "model.safetensors")
+    loaded = uq.load(tmp_path / "model.safetensors")
+    assert (loaded.method, loaded.class_names, loaded.preprocessing) == (
+        model.method,
+        ("é", "<b>", "c"),
+        model.preprocessing,
+    )
+    assert loaded.task.temperature != 1 and torch.equal(loaded.predict(X).probs, model.predict(X).probs)
