@@ -1,0 +1,118 @@
+"""MIMO against one network with a wide first layer and a wide head."""
+
+import copy
+
+import pytest
+import torch
+from networks import TinyResNet, batch, filled, mlp
+from timm.layers import StdConv2dSame
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import uqconvert as uq
+from uqconvert.methods.mimo import Pairing
+
+
+def convnet(first):
+    return filled(nn.Sequential(first, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 4)))
+
+
+def wide_network(model):
+    """The paper's form: the inputs stacked on the channel axis, and the heads side by side."""
+    entrances, heads = model.sampler.net[0], model.sampler.variations[0].values
+    pairs = list(zip([entrances.inner, *entrances.copies], entrances.gates, strict=True))
+    weight = torch.cat([conv.weight * gate[..., None] for conv, gate in pairs], 1)
+    bias = sum(conv.bias * gate.flatten() for conv, gate in pairs)
+
+    def run(inputs):
+        features = F.conv2d(torch.cat(inputs, 1), weight, bias, stride=2).relu().mean((2, 3))
+        return F.linear(features, heads[0].flatten(0, 1), heads[1].flatten()).chunk(len(pairs), 1)
+
+    return run
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_prediction_and_loss_are_those_of_the_wide_network(repeats):
+    x, y = batch((3, 6, 6), 8), torch.arange(8) % 4
+    options = {"members": 3, "input_repetition": 0.25, "batch_repetition": repeats}
+    model = uq.convert(convnet(nn.Conv2d(3, 6, 3, 2)), "mimo", example_input=x, **options)
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    wide = wide_network(model)
+    assert_close(model.sample(x), torch.stack(wide([x] * 3)))
+    torch.manual_seed(1)
+    rows = Pairing(3, 0.25, int(torch.randint(2**31, ()))).rows(8 * repeats) % 8
+    losses = [F.cross_entropy(logits, y[own]) for logits, own in zip(wide([*x[rows]]), rows, strict=True)]
+    torch.manual_seed(1)
+    assert_close(model.train().loss(x, y), sum(losses) / 3)
+
+
+@pytest.mark.parametrize("size", [1, 3, 29, 100])
+def test_every_member_meets_every_row_and_the_given_share_is_repeated(size):
+    rows = Pairing(3, 0.6, seed=size).rows(size)
+    assert torch.equal(rows.sort().values, torch.arange(size).expand(3, -1))
+    assert (rows == rows[0]).all(0).sum() == {1: 1, 3: 1, 29: 17, 100: 60}[size]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [nn.Conv2d(3, 6, 3, groups=3), StdConv2dSame(3, 6, 3, 2), nn.ConvTranspose2d(3, 6, 2, 2)],
+    ids=str,
+)
+def test_it_starts_exactly_at_the_source(first):
+    source, x = convnet(first), batch((3, 6, 6))
+    model = uq.convert(source, "mimo", example_input=x, members=3)
+    with torch.no_grad(), model.noise_off():
+        assert torch.equal(model.sample(x, fast=False)[0], source(x))
+
+
+def test_each_head_learns_to_answer_for_its_own_input():
+    x = batch((2,), 512)
+    y = (x[:, 0] > 0).long()
+    source = filled(nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)))
+    model = uq.convert(source, "mimo", input_repetition=0)
+    uq.finetune(model, (x, y), epochs=8, lr=0.05, progress=False)
+    model.sampler.net[0].pairing = pairing = Pairing(2, 0, seed=0)
+    right = model.sample(x, fast=False).argmax(2) == y[pairing.rows(512)]
+    assert right.float().mean(1).min() > 0.9
+
+
+def test_a_later_start_mixes_at_the_whole_block_and_all_before_the_head_runs_once():
+    source, x, y = filled(TinyResNet()), batch((3, 8, 8), 12), torch.arange(12) % 4
+    model = uq.convert(source, "mimo", example_input=x, start="layer2")
+    assert [edit.path for edit in model.plan.edits] == ["layer2.0", "fc"]
+    uq.finetune(model, (x, y), epochs=1, progress=False)
+    assert_close(model.sampler.net.layer1.state_dict(), source.layer1.state_dict())
+    calls = []
+    for layer in (model.sampler.net.conv1, model.sampler.net.layer2[0].inner.conv2):
+        layer.register_forward_hook(lambda *_: calls.append(1))
+    for step in (lambda: model.predict(x), lambda: model.train().loss(x, y)):
+        step()
+        calls.clear()
+        step()
+        assert len(calls) == 2
+
+
+class Around(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(6, 6), nn.Linear(6, 4)
+
+    def forward(self, x, more=None):
+        return self.head(self.first(x) + x)
+
+
+@pytest.mark.parametrize(
+    ("source", "inputs", "options", "message"),
+    [
+        (Around(), 1, {}, "goes around"),
+        (Around(), 2, {}, "takes several"),
+        (mlp(), 1, {"start": "head"}, "a layer before it"),
+        (mlp(), 1, {"exclude": ("6",)}, "needs the head"),
+    ],
+)
+def test_a_network_whose_inputs_cannot_be_mixed_is_refused(source, inputs, options, message):
+    with pytest.raises(uq.UQError, match=message):
+        uq.convert(filled(copy.deepcopy(source)), "mimo", example_input=(batch((6,)),) * inputs, **options)
