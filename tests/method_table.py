@@ -28,7 +28,7 @@ CASES = {
     # packed
     "packed": Case("packed", refuses=("branching",)),
     "packed-copies": Case(
-        "packed", {"members": 2, "alpha": 2, "start": "all"}, refuses=("branching",), fitted_at_start=False
+        "packed", {"members": 2, "alpha": 2, "start": "all"}, fitted_at_start=False, networks=("resnet",)
     ),
     # ensembles
     "batch-ensemble": Case("batch-ensemble"),
@@ -53,4 +53,14 @@ CASES = {
         "tradi", {"covariance": "random-features", "start": "all"}, fitted_at_start=False, networks=("resnet",)
     ),
     "swag": Case("swag", {"members": 3, "rank": 3}, fitted_at_start=False),
+    "vi": Case("vi", {"dataset_size": 48}),
+    "sgmcmc": Case("sgmcmc", {"members": 3, "dataset_size": 48}, fitted_at_start=False),
+    "hmc": Case(
+        "hmc",
+        {"members": 4, "warmup": 10, "draws": 4, "steps": 3},
+        fitted_at_start=False,
+        trains=False,
+    ),
+    "laplace": Case("laplace", fitted_at_start=False, trains=False),
+    "mcbn": Case("mcbn", {"members": 3}, refuses=("vit",), fitted_at_start=False, trains=False),
 }

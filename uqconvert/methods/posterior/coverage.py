@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from uqconvert.errors import UQError
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import join, module_at, tensor_at
@@ -44,3 +45,12 @@ def covered_names(plan: Plan) -> list[str]:
 
 def tensors_at(net: nn.Module, names: Sequence[str]) -> list[Tensor]:
     return [tensor_at(net, name) for name in names]
+
+
+def require_new_head_covered(method: str, plan: Plan) -> None:
+    """For the methods that change no weights but those that they sample."""
+    if plan.head is not None and all(edit.path != plan.head.path for edit in plan.edits):
+        raise UQError(
+            f"The new head, {plan.head.path}, is left out, so {method} could not fit it.",
+            "Let include and exclude cover it.",
+        )

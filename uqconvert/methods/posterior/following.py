@@ -1,6 +1,7 @@
 """Hooks that follow the steps of any `torch.optim` optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Follower(Handle):
         for hook in list(optimizer._optimizer_step_post_hooks.values()):
             if isinstance(earlier := getattr(hook, "__self__", None), Follower) and earlier.state is state:
                 earlier.detach()
+        self._stepping = False
         self._hooks = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -42,20 +44,43 @@ class Follower(Handle):
     def before_step(self) -> None:
         return None
 
+    def adjust_gradients(self) -> None:
+        """Runs when the gradients are complete: before the step, or after its closure."""
+
     def after_step(self) -> None:
         return None
 
-    def _skipped(self) -> bool:
-        """After an overflow a GradScaler skips the call, but leaves it to a fused optimizer to do nothing."""
-        return bool(getattr(self.optimizer, "found_inf", False))
+    def _before(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # After an overflow a GradScaler skips the call, but leaves it to a fused optimizer to do nothing.
+        # And hooks run twice in a subclass that calls its parent's step.
+        if getattr(self.optimizer, "found_inf", False) or self._stepping:
+            return None
+        self._stepping = True
+        with torch.no_grad():
+            self.before_step()
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            if not callable(closure):
+                return self.adjust_gradients()
+        adjusting = partial(self._run_closure, closure)
+        return (
+            ((args[0], adjusting, *args[2:]), kwargs)
+            if len(args) > 1
+            else (args, kwargs | {"closure": adjusting})
+        )
 
-    def _before(self, *_: Any) -> None:
-        if not self._skipped():
-            with torch.no_grad():
-                self.before_step()
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        try:
+            loss = closure()
+        except BaseException:
+            self._stepping = False
+            raise
+        with torch.no_grad():
+            self.adjust_gradients()
+        return loss
 
     def _after(self, *_: Any) -> None:
-        if not self._skipped():
+        if self._stepping:
+            self._stepping = False
             with torch.no_grad():
                 self.after_step()
 

@@ -1,0 +1,286 @@
+"""The Laplace approximation for the last layer (MacKay, 1992; Daxberger et al., 2021).
+
+The posterior is N(the source's matrix, (H + delta I)^-1). H is kept in a basis where it is diagonal, so the
+variance of the outputs takes two matrix products and no Jacobian.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.data.sources import Data
+from uqconvert.errors import UQError
+from uqconvert.evaluation.calibration import choose_noise
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.plan import Edit, Plan
+from uqconvert.graph.regions import Region
+from uqconvert.graph.rewriting import module_at
+from uqconvert.graph.survey import Survey
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.noise import Draw, Variation, seeded_generator
+from uqconvert.inference.sampler import NetworkSampler, Request, Sampler
+from uqconvert.messages import note, progress
+from uqconvert.methods.base import Setup
+from uqconvert.methods.posterior.buffers import WideBuffers, widened
+from uqconvert.methods.posterior.coverage import covered_names, tensors_at
+from uqconvert.methods.posterior.last_layer import (
+    KroneckerFactors,
+    features_and_outputs,
+    head_link,
+    matrix_of,
+    tensors_of,
+)
+from uqconvert.methods.posterior.without_training import MethodWithoutTraining, require_finite
+from uqconvert.options import option
+from uqconvert.tasks.prediction import Draws, Spread
+from uqconvert.tasks.search import minimise_positive
+from uqconvert.training.loop import Recipe, Run
+
+_CLOSED_FORM_DRAWS, _DENSE_DRAWS = 64, 16
+_PRECISIONS = (1e-6, 1e8)
+# Validation data chooses among these multiples of the prior's standard deviation by marginal likelihood.
+_WIDENINGS = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4, 16)
+_LARGEST_FACTOR = 16384
+_HESSIAN_ELEMENTS = 2**23
+
+
+def _full_precision(like: Tensor) -> torch.autocast:
+    return torch.autocast(like.device.type, enabled=False)
+
+
+@dataclass(frozen=True)
+class OutputSpread(Spread):
+    """`variances` [batch, outputs] lie along the columns of `basis`, or along the outputs if it is None."""
+
+    variances: Tensor
+    basis: Tensor | None
+    shape: torch.Size
+    draws: int
+    seed: int
+    per_input: bool
+
+    def variance(self) -> Tensor:
+        with _full_precision(self.variances):
+            rotated = self.variances if self.basis is None else self.variances @ self.basis.square().T
+        return rotated.reshape(self.shape)
+
+    def covariance(self) -> Tensor:
+        if self.basis is None:
+            return self.variances.diag_embed()
+        with _full_precision(self.variances):
+            return (self.basis * self.variances[:, None]) @ self.basis.T
+
+    def deviations(self) -> Tensor:
+        shape = (self.draws, len(self.variances) if self.per_input else 1, self.variances.shape[1])
+        noise = torch.randn(shape, generator=seeded_generator(self.seed, "laplace")).to(self.variances)
+        noise = noise * self.variances.clamp_min(1e-30).sqrt()
+        with _full_precision(noise):
+            return (noise if self.basis is None else noise @ self.basis.T).reshape(self.draws, *self.shape)
+
+    def mean_logits(self, logits: Tensor, temperature: float) -> Tensor:
+        """The probit approximation."""
+        return logits / (temperature**2 + math.pi / 8 * self.variance()).sqrt()
+
+
+class HeadPosterior(Variation):
+    """`curvature` is H's eigenvalues in `bases` (of outputs and of features), or its diagonal without them."""
+
+    def __init__(self, net: nn.Module, names: Sequence[str], kronecker: bool) -> None:
+        super().__init__()
+        self.covered, self.kronecker = list(names), kronecker
+        matrix = self.matrix(net)
+        self.fitted = WideBuffers([torch.zeros_like(matrix), matrix.new_zeros(())])
+        self.bases = WideBuffers(matrix.new_zeros(size, size) for size in (matrix.shape if kronecker else ()))
+
+    @property
+    def curvature(self) -> Tensor:
+        return self.fitted[0]
+
+    @property
+    def prior_precision(self) -> Tensor:
+        """Zero until it is fitted."""
+        return self.fitted[1]
+
+    def names(self) -> Sequence[str]:
+        return self.covered
+
+    def matrix(self, net: nn.Module) -> Tensor:
+        return widened(matrix_of(tensors_at(net, self.covered)))
+
+    def rotated(self, features: Tensor) -> Tensor:
+        return features @ self.bases[1] if self.kronecker else features
+
+    def output_variances(self, features: Tensor) -> Tensor:
+        """Along the outputs' basis."""
+        return self.rotated(features).square() @ (self.curvature + self.prior_precision).reciprocal_().T
+
+    def deviation(self, draw: Draw) -> Tensor:
+        """One draw of the matrix with mean zero, in the bases."""
+        noise = draw.normal("laplace", self.curvature.shape, self.curvature)
+        return noise * (self.curvature + self.prior_precision).rsqrt()
+
+    def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
+        if draw.seed is None or not self.prior_precision:
+            return {}
+        own, deviation = tensors_at(net, self.covered), self.deviation(draw)
+        if self.kronecker:
+            with _full_precision(deviation):
+                deviation = self.bases[0] @ deviation @ self.bases[1].T
+        parts = zip(self.covered, own, tensors_of(deviation, own), strict=True)
+        return {name: (mean + part).to(mean.dtype) for name, mean, part in parts}
+
+
+class LaplaceSampler(NetworkSampler):
+    """Draws the head's weights. This is for outputs that are maps, whose draws are too large to hold at once."""
+
+    def __init__(self, net: nn.Module, path: str, posterior: HeadPosterior, draws: int) -> None:
+        super().__init__(net, [posterior], samples=draws)
+        self.path = path
+
+    @property
+    def posterior(self) -> HeadPosterior:
+        posterior = self.variations[0]
+        assert isinstance(posterior, HeadPosterior)
+        return posterior
+
+    def is_fitted(self) -> bool:
+        return bool(self.posterior.prior_precision)
+
+
+class ClosedFormSampler(LaplaceSampler):
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        features, outputs = features_and_outputs(self, self.path, inputs, request.plain)
+        posterior, count = self.posterior, self.count(request.samples)
+        with _full_precision(features):
+            variances = posterior.output_variances(features)
+        basis = posterior.bases[0] if posterior.kronecker else None
+        spread = OutputSpread(variances, basis, outputs.shape, count, request.seed, request.per_input)
+        yield Draws(outputs[None], spread=spread)
+
+    def sample(self, inputs: Inputs, request: Request) -> Tensor:
+        """Each draw is one matrix, so inputs vary together as the posterior says, which a spread leaves open."""
+        features, outputs = features_and_outputs(self, self.path, inputs, request.plain)
+        posterior, first = self.posterior, Draw(0, 0, request.seed)
+        draws = (Draw(i, 0, request.seed, blocks=first.blocks) for i in range(self.count(request.samples)))
+        with _full_precision(features):
+            rotated = posterior.rotated(features)
+            deviations = torch.stack([rotated @ posterior.deviation(draw).T for draw in draws])
+            deviations = deviations @ posterior.bases[0].T if posterior.kronecker else deviations
+        return outputs + deviations.reshape(-1, *outputs.shape)
+
+
+def likeliest_precision(curvature: Tensor, matrix: Tensor) -> float:
+    """The prior precision that maximises the marginal likelihood."""
+    values, squared_norm = curvature.cpu().double(), matrix.square().sum().item()
+    return minimise_positive(
+        lambda delta: (values / delta).log1p().sum().item() + delta * squared_norm, *_PRECISIONS, steps=24
+    )
+
+
+def _row_curvatures(curvature: Callable[[Tensor], Tensor], outputs: Tensor) -> Tensor:
+    """The diagonal of each row's own Hessian."""
+    chunk = max(_HESSIAN_ELEMENTS // outputs.shape[1] ** 2, 1)
+    diagonals = torch.vmap(lambda row: curvature(row[None]).diagonal().clone(), chunk_size=chunk)
+    return diagonals(outputs).clamp_min(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(MethodWithoutTraining):
+    """Put a Gaussian over the last layer, from its curvature on the training data. It predicts in one pass."""
+
+    name = "laplace"
+    default_start = "head"
+    recipe = Recipe(epochs=1, batch_size=32, trains=False)
+
+    structure: Literal["kronecker", "diagonal"] = option("kronecker", "The form of the Hessian.")
+    prior_precision: float | None = option(
+        None, "The prior's precision. Default: by marginal likelihood, or chosen on --val.", above=0
+    )
+    prior_from: Literal["validation", "evidence"] = option(
+        "validation", "With evidence, the marginal likelihood sets the prior even if there is --val."
+    )
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        site = survey.head()
+        if site is None or head_link(survey) is None:
+            raise UQError(
+                "laplace needs a network whose output is that of one last linear layer or convolution.",
+                "Remove what follows that layer, or use vi or swag with start='head'.",
+            )
+        if site not in region:
+            raise UQError(f"laplace works on {site.path}, which is left out.", "Remove include and exclude.")
+        own = dict(module_at(survey.net, site.path).named_parameters(recurse=False))
+        if self.structure == "kronecker" and max(own["weight"].flatten(1).shape) > _LARGEST_FACTOR:
+            raise UQError(f"{site.path} is too wide for Kronecker factors.", "Use structure='diagonal'.")
+        tensors = [name for name in ("weight", "bias") if name in own]
+        settings = {"tensors": tensors, "closed_form": survey.output.ndim <= 2}
+        notes = ("Only the last layer gets a posterior, wherever the chosen part starts.",)
+        edit = Edit(site.path, f"{self.structure} Gaussian over its weights", settings)
+        return Plan((edit,), notes=notes if region.start != site else ())
+
+    def build(self, setup: Setup) -> Sampler:
+        net, (edit,) = setup.net, setup.plan.edits
+        posterior = HeadPosterior(net, covered_names(setup.plan), self.structure == "kronecker")
+        if edit.settings["closed_form"]:
+            return ClosedFormSampler(net, edit.path, posterior, _CLOSED_FORM_DRAWS)
+        return LaplaceSampler(net, edit.path, posterior, _DENSE_DRAWS)
+
+    @torch.no_grad()
+    def fit(self, model: UncertainModel, run: Run) -> None:
+        sampler = _sampler_of(model)
+        posterior = sampler.posterior
+        (_fit_kronecker if posterior.kronecker else _fit_diagonal)(run, sampler)
+        likeliest = likeliest_precision(posterior.curvature, posterior.matrix(sampler.net))
+        model.record["likeliest_prior_precision"] = likeliest
+        _set_prior(model, self.prior_precision or likeliest)
+        if self.prior_precision is None:
+            note(f"The marginal likelihood is highest at a prior precision of {likeliest:.4g}.")
+
+    def tune(self, model: UncertainModel, val: Data) -> None:
+        if self.prior_precision is None and self.prior_from == "validation":
+            stds = [factor / math.sqrt(model.record["likeliest_prior_precision"]) for factor in _WIDENINGS]
+            choose_noise(model, val, "prior_std", stds, lambda std: _set_prior(model, std**-2))
+
+
+def _set_prior(model: UncertainModel, precision: float) -> None:
+    _sampler_of(model).posterior.prior_precision.fill_(precision)
+    model.record["prior_precision"] = precision
+
+
+def _passes(run: Run, sampler: LaplaceSampler) -> Iterator[tuple[Tensor, Tensor]]:
+    with progress(
+        "Measuring curvature", run.data.batch_count(run.recipe.batch_size), run.show_progress
+    ) as advance:
+        for x, _ in run.batches(augment=run.augment):
+            features, outputs = features_and_outputs(sampler, sampler.path, run.model.inputs(x), plain=False)
+            require_finite(features, outputs)
+            yield features, outputs
+            advance("")
+
+
+def _fit_kronecker(run: Run, sampler: LaplaceSampler) -> None:
+    factors = KroneckerFactors(run.model.task.curvature)
+    for features, outputs in _passes(run, sampler):
+        factors.add(features, outputs)
+    basis, posterior = factors.decomposed(), sampler.posterior
+    posterior.curvature.copy_(basis.values)
+    posterior.bases[0].copy_(basis.outputs)
+    posterior.bases[1].copy_(basis.features)
+
+
+def _fit_diagonal(run: Run, sampler: LaplaceSampler) -> None:
+    matrix, total = sampler.posterior.matrix(sampler.net), sampler.posterior.curvature.zero_()
+    for features, outputs in _passes(run, sampler):
+        rows = features @ matrix.T
+        # Where the output is resized, each of the layer's positions stands for several of the output's.
+        repeats = outputs.numel() / rows.numel()
+        total.addmm_(_row_curvatures(run.model.task.curvature, rows).T, features.square(), alpha=repeats)
+
+
+def _sampler_of(model: UncertainModel) -> LaplaceSampler:
+    assert isinstance(model.sampler, LaplaceSampler)
+    return model.sampler

@@ -1,0 +1,164 @@
+"""Bayes by backprop (Blundell et al., 2015): w = mean + softplus(rho) * eps, and loss = mean NLL + KL / N.
+
+The means are the network's own weights.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.plan import Plan
+from uqconvert.graph.regions import Region
+from uqconvert.graph.rewriting import tensor_at
+from uqconvert.graph.survey import Survey
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.noise import Draw, Variation
+from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
+from uqconvert.methods.base import Handle, Setup
+from uqconvert.methods.posterior.coverage import covered_names, tensors_at, weights_plan
+from uqconvert.methods.posterior.following import Follower
+from uqconvert.methods.posterior.priors import MethodWithPrior, Prior, examples_in, known_size, typical_size
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe, Run
+
+_DRAWS = 16
+# rho is on a log scale, where the rate that suits the weights would leave it still.
+_RHO_RATE_FACTOR, _HIGHEST_RHO_RATE = 100, 0.05
+
+
+class FactorisedWeights(Variation):
+    def __init__(self, net: nn.Module, names: Sequence[str], prior: Prior, delta: float) -> None:
+        super().__init__()
+        self.covered, self.prior, self.rho = list(names), prior, nn.ParameterList()
+        for index, weights in enumerate(tensors_at(net, names)):
+            std = (delta * typical_size(weights)).minimum(prior.std[index])
+            inverse_softplus = std + (-torch.expm1(-std)).log()
+            self.rho.append(nn.Parameter(torch.full_like(weights, inverse_softplus.item())))
+
+    def names(self) -> Sequence[str]:
+        return self.covered
+
+    def std(self, index: int) -> Tensor:
+        return F.softplus(self.rho[index].to(self.prior.std[index].dtype))
+
+    def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
+        drawn = {}
+        for index, name in enumerate(self.covered):
+            mean, std = tensor_at(net, name), self.std(index)
+            drawn[name] = (mean + std * draw.normal(name, mean.shape, std)).to(mean.dtype)
+        return drawn
+
+    def weight_variances(self, net: nn.Module) -> dict[str, Tensor]:
+        return {name: self.std(i).square().to(self.rho[i].dtype) for i, name in enumerate(self.covered)}
+
+    def divergence(self, net: nn.Module) -> Tensor:
+        """KL(posterior || prior), summed over the weights."""
+        terms = []
+        for index, mean in enumerate(tensors_at(net, self.covered)):
+            ratio = (self.std(index) / self.prior.std[index]).clamp_min(1e-30)
+            gap = self.prior.standardised(index, mean)
+            terms.append(((ratio.square() + gap.square() - 1) / 2 - ratio.log()).sum())
+        return torch.stack(terms).sum()
+
+
+class VariationalSampler(NetworkSampler):
+    """`penalised` says that the latest training pass was `loss`, which includes the KL."""
+
+    def __init__(self, net: nn.Module, weights: FactorisedWeights, examples: int | None) -> None:
+        super().__init__(net, [weights], samples=_DRAWS)
+        self.examples, self.penalised = examples, False
+
+    @property
+    def weights(self) -> FactorisedWeights:
+        weights = self.variations[0]
+        assert isinstance(weights, FactorisedWeights)
+        return weights
+
+    def penalty(self) -> Tensor:
+        return self.weights.divergence(self.net) / known_size("vi", self.examples)
+
+    def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
+        penalty = self.penalty()
+        self.penalised |= penalty.requires_grad
+        return super().loss(inputs, criterion) + penalty
+
+    def training_draw(self, inputs: Inputs) -> Tensor:
+        self.penalised = False
+        return super().training_draw(inputs)
+
+
+class Penalty(Follower):
+    """Adds the KL's gradient for a loop that computes its own loss from `model(x)`."""
+
+    def __init__(self, sampler: VariationalSampler, optimizer: torch.optim.Optimizer) -> None:
+        weights = sampler.weights
+        super().__init__(weights, [*tensors_at(sampler.net, weights.covered), *weights.rho], optimizer)
+        self.sampler = sampler
+
+    def adjust_gradients(self) -> None:
+        learning = [self.weights[index] for index in self.groups() if self.weights[index].requires_grad]
+        if learning and not self.sampler.penalised:
+            with torch.enable_grad():
+                (self.sampler.penalty() * self.gradient_scale()).backward(inputs=learning)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VI(MethodWithPrior):
+    """Give each weight its own Gaussian, starting at the pretrained value, and fit them by Bayes by backprop."""
+
+    name = "vi"
+    recipe = Recipe(optimizer="adam", lr=1e-4, epochs=1, max_gradient_norm=None)
+
+    delta: float = option(
+        0.2,
+        "The starting spread, and the default prior's, as a share of each tensor's typical weight.",
+        above=0,
+    )
+    dataset_size: int | None = option(
+        None, "The number of training examples, which a loop of your own must give.", at_least=1
+    )
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        return weights_plan(survey, region, "mean and spread for each weight")
+
+    def build(self, setup: Setup) -> Sampler:
+        setup.train_region()
+        prior = self.prior(setup, self.delta)
+        weights = FactorisedWeights(setup.net, covered_names(setup.plan), prior, self.delta)
+        return VariationalSampler(setup.net, weights, self.dataset_size)
+
+    def fit(self, model: UncertainModel, run: Run) -> None:
+        sampler = _sampler_of(model)
+        sampler.examples = self.dataset_size or examples_in(run)
+        try:
+            run.train()
+        finally:
+            sampler.examples = self.dataset_size
+
+    def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
+        rho = list(_sampler_of(model).weights.rho)
+        groups, own = super().param_groups(model, lr), set(rho)
+        groups = [group | {"params": [p for p in group["params"] if p not in own]} for group in groups]
+        rate = max(min(lr * _RHO_RATE_FACTOR, _HIGHEST_RHO_RATE), lr)
+        return [*(g for g in groups if g["params"]), {"params": rho, "lr": rate, "weight_decay": 0.0}]
+
+    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
+        sampler = _sampler_of(model)
+        known_size(self.name, sampler.examples)
+        return Penalty(sampler, optimizer)
+
+
+def _sampler_of(model: UncertainModel) -> VariationalSampler:
+    assert isinstance(model.sampler, VariationalSampler)
+    return model.sampler
