@@ -75,7 +75,8 @@ def command_for(name: str) -> Callable[..., None]:
 
 def _default_epochs(model: UncertainModel) -> int:
     """A model made of finished ones is not trained again unless the user asks."""
-    return 0 if model.sampler.parts() and model.sampler.is_fitted() else model.method.recipe.epochs
+    epochs = 0 if model.sampler.parts() and model.sampler.is_fitted() else model.method.recipe.epochs
+    return max(epochs, model.task.fewest_epochs())
 
 
 class _Job:
@@ -106,9 +107,9 @@ class _Job:
             )
         if self.source is not None and (known := self.train or self.val) is not None:
             warn_if_near_chance(self.source, known)
-        if self.fits:
+        if self.fits or self.train is not None:
             self._finetune()
-        elif self.train is not None and self.flags.finetune is None:
+        if not self.fits and self.train is not None and self.flags.finetune is None:
             note(f"{model.method.name} needs no training, so none is done. Pass --finetune EPOCHS for some.")
         if self.val is not None and self.fits:
             fit_task(model, self.val)

@@ -54,8 +54,8 @@ class SourceFlags:
     num_classes: int | None = flag(None, "Give the model a new head with this many classes.")
     input_size: str | None = flag(None, "The size of input images.", "SIDE|H,W|C,H,W")
     crop_pct: float | None = flag(None, "The share of the resized image that the centre crop keeps.")
-    mean: str | None = flag(None, "Subtracted from pixels in [0, 1].", "R,G,B")
-    std: str | None = flag(None, "Divides the pixels after that.", "R,G,B")
+    mean: str | None = flag(None, "Subtracted from pixels in [0, 1], or from each input column.", "R,G,B")
+    std: str | None = flag(None, "Divides them after that.", "R,G,B")
     interpolation: str | None = flag(None, "For resizing: bilinear, bicubic, nearest...")
 
     def preprocessing(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Turn the paths and names on a command line into models."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,10 @@ def _load_one(model: str, arch: str | None, flags: SourceFlags) -> Source:
 def conversion_settings(flags: SourceFlags, table: Path | None = None) -> dict[str, Any]:
     """The keywords for `convert`. A table's header says what the model's inputs are."""
     preprocessing: Any = flags.preprocessing() or None
-    if preprocessing is None and table is not None and table.is_file():
-        preprocessing = table_preprocessing(table, flags.target)
+    is_for_images = bool(set(preprocessing or ()) - {"mean", "std"})
+    if not is_for_images and table is not None and table.is_file():
+        columns = table_preprocessing(table, flags.target)
+        preprocessing = preprocessing if columns is None else replace(columns, **preprocessing or {})
     names = read_class_names(flags.classes) if flags.classes else None
     return {
         "task": flags.task,

@@ -27,7 +27,10 @@ def records(model: UncertainModel, prediction: Prediction) -> list[dict[str, Any
 
 def _regression_columns(prediction: Prediction) -> dict[str, list[Any]]:
     columns = {name: getattr(prediction, name) for name in ("mean", "variance", "aleatoric", "epistemic")}
-    columns["lower_95"], columns["upper_95"] = prediction.interval(_INTERVAL)
+    if getattr(prediction.distribution, "noise_known", True):
+        columns["lower_95"], columns["upper_95"] = prediction.interval(_INTERVAL)
+    else:
+        del columns["variance"], columns["aleatoric"]
     return {name: values.reshape(len(values), -1).squeeze(1).tolist() for name, values in columns.items()}
 
 

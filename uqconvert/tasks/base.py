@@ -46,6 +46,10 @@ class Task(ABC):
         """The number of outputs that the last layer must grow to, if it must."""
         return None
 
+    def fewest_epochs(self) -> int:
+        """The least that a fine-tune of default length must train, for the task's own sake."""
+        return 0
+
     def start_head(self, old: nn.Module, new: nn.Module) -> None:  # noqa: B027
         """Fill a layer of `head_width` outputs so that it predicts as `old` did."""
 

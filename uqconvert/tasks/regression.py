@@ -33,9 +33,11 @@ from uqconvert.tasks.regression_scaling import Scaling, choose_scaling, table_fo
 
 INTERVAL_LEVEL = 0.95
 _DEFAULT_COMPONENTS = 3
+_EPOCHS_FOR_A_NEW_HEAD = 10
 _MOST_TARGETS_WITH_COVARIANCE = 256
 # Fitted noise is at least this share of the targets' standard deviation.
 _LEAST_NOISE = 1e-4
+_ON_TRAINING_RESIDUALS = "the training residuals, so intervals may be too narrow. Validation data (--val, or uq.calibrate) is better."
 
 
 @dataclass(kw_only=True)
@@ -106,6 +108,9 @@ class Regression(Task):
 
     def head_width(self) -> int | None:
         return None if self.head == "none" else self.outputs * (1 + len(self._head.start()))
+
+    def fewest_epochs(self) -> int:
+        return _EPOCHS_FOR_A_NEW_HEAD if self.head != "none" and not self.noise else 0
 
     def start_head(self, old: nn.Module, new: nn.Module) -> None:
         start_layer(old, new, self._head, self.outputs)
@@ -331,33 +336,41 @@ class Regression(Task):
             self._refit_noise(evidence.draws())
 
     def after_training(self, evidence: Evidence) -> None:
+        """A head has learnt the error of single draws, which holds their spread too, so it is also rescaled."""
         if self.length_scale is not None:
             self._derive_noise(evidence)
-            note(f"Gal's formula gives {self._describe_tau()}.")
-        elif self.tau is None and self.head == "none" and evidence.draws is not None:
-            self._refit_noise(evidence.draws())
-            if evidence.unseen:
-                note(f"Fitted {self._describe_tau()} on the validation data.")
-            else:
-                note(
-                    f"Fitted {self._describe_tau()} on the training residuals, so intervals may be too "
-                    "narrow. Validation data (--val, or uq.calibrate) gives a better value."
-                )
+            note(f"Gal's formula gives {self._describe_noise()}.")
+        elif self.tau is None and evidence.draws is not None:
+            self._refit_noise(held := evidence.draws())
+            self._warn_if_head_is_constant(held)
+            where = "the validation data." if evidence.unseen else _ON_TRAINING_RESIDUALS
+            note(f"Fitted {self._describe_noise()} on {where}")
 
     def calibrate(self, held: Sequence[Held], quiet: bool = False) -> None:
-        if self.tau is not None or (self.length_scale is not None and self.noise):
-            message = f"Kept {self._describe_tau()}, which the options set."
-        else:
+        fixed = self.tau is not None or (self.length_scale is not None and bool(self.noise))
+        if not fixed:
             self.noise_factor = self._likeliest_factors(held)
-            factors = ", ".join(f"{factor:.3g}" for factor in self.noise_factor)
-            fitted = (
-                self._describe_tau() if self.head == "none" else f"a factor of {factors} on the head's noise"
+        if quiet:
+            return
+        self._warn_if_head_is_constant(held)
+        if self.length_scale is not None and not fixed:
+            warn(
+                "Gal's formula needs the training data, so tau is fitted. Pass that data to uq.finetune (--data)."
             )
-            message = f"Fitted {fitted} on the validation data."
-        if not quiet:
-            note(message)
+        noise = self._describe_noise()
+        note(f"Kept {noise}, which the options set." if fixed else f"Fitted {noise} on the validation data.")
 
-    def _describe_tau(self) -> str:
+    def _warn_if_head_is_constant(self, held: Sequence[Held]) -> None:
+        parameters = self._split(held[0][0][0].outputs[0])[1]
+        if self.head != "none" and len(parameters) > 1 and (parameters == parameters[0]).all():
+            warn(
+                f"The {self.head} head is untrained, so it gives every input the same noise. "
+                "Fine-tune on labelled data, with a method that trains weights."
+            )
+
+    def _describe_noise(self) -> str:
+        if self.head != "none":
+            return f"the scale of the {self.head} head"
         like = torch.empty(0, 0, dtype=torch.float64)
         stds = self._typical_noise(like) * self._by_target(self.noise_factor, 1.0, like)
         stds = (stds * self._by_target(self.target_std, 1.0, like)).tolist()

@@ -63,7 +63,7 @@ class QuantileHead(Head):
         return [0.0] * (len(LEVELS) - 1)
 
     def noise(self, parameters: Tensor) -> Noise:
-        return Quantiles(_widths(parameters))
+        return Quantiles.with_tails(_widths(parameters))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from statistics import NormalDist
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 LEVELS = (0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975)
 _NORMAL = NormalDist()
@@ -116,26 +117,32 @@ class GaussianMixture(Noise):
 class Quantiles(Noise):
     """A standard normal z, bent by a rising function that is straight between the quantiles at LEVELS.
 
-    `slopes` has one entry for each piece, on the last axis. The outer pieces go on into the tails.
+    `slopes` has one entry for each piece, on the last axis: the gaps between the quantiles, and both tails.
     """
 
     slopes: Tensor
 
+    @classmethod
+    def with_tails(cls, slopes: Tensor) -> "Quantiles":
+        """Few examples set the outermost gap, so a tail takes the mean slope of its half."""
+        lower, upper = (half.mean(-1, keepdim=True) for half in slopes.chunk(2, -1))
+        return cls(torch.cat([lower, slopes, upper], -1))
+
     @cached_property
     def _moments(self) -> Tensor:
         """The integrals of 1, z and z squared over each piece."""
-        inner = [(level, _NORMAL.pdf(z), z) for level, z in zip(LEVELS, _KNOTS, strict=True)][1:-1]
+        knots = zip(LEVELS, _KNOTS, map(_NORMAL.pdf, _KNOTS), strict=True)
         ends = [
             (0.0, 0.0, 0.0),
-            *((level, -pdf, level - z * pdf) for level, pdf, z in inner),
+            *((level, -pdf, level - z * pdf) for level, z, pdf in knots),
             (1.0, 0.0, 1.0),
         ]
         return self.slopes.new_tensor(ends).diff(dim=0).T
 
     @cached_property
     def _intercepts(self) -> Tensor:
-        knots = self.slopes.new_tensor(_KNOTS)
-        intercepts = (self.slopes * knots.diff()).cumsum(-1) - self.slopes * knots[1:]
+        steps = (self.slopes[..., :-1] - self.slopes[..., 1:]) * self.slopes.new_tensor(_KNOTS)
+        intercepts = F.pad(steps.cumsum(-1), (1, 0))
         mass, first, _ = self._moments
         return intercepts - (intercepts * mass + self.slopes * first).sum(-1, keepdim=True)
 
@@ -145,12 +152,12 @@ class Quantiles(Noise):
         return self._bend(self.slopes.new_tensor(_KNOTS))
 
     def _bend(self, z: Tensor) -> Tensor:
-        piece = (z[:, None] > z.new_tensor(_KNOTS[1:-1])).sum(-1)
+        piece = (z[:, None] > z.new_tensor(_KNOTS)).sum(-1)
         return self._intercepts[..., piece] + self.slopes[..., piece] * z
 
     def _unbend(self, residuals: Tensor) -> tuple[Tensor, Tensor]:
         """The z of each residual, and the slope there."""
-        piece = (residuals[..., None] > self.values[..., 1:-1]).sum(-1, keepdim=True)
+        piece = (residuals[..., None] > self.values).sum(-1, keepdim=True)
         intercept, slope = (
             each.expand(*piece.shape[:-1], -1).gather(-1, piece)[..., 0]
             for each in (self._intercepts, self.slopes)

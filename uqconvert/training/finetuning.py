@@ -159,8 +159,8 @@ def _recipe(model: UncertainModel, **settings: Any) -> Recipe:
         raise UQError(
             f"A {type(model).__name__} cannot be fine-tuned.", "Pass the model that uq.convert returns."
         )
-    default = model.method.recipe
-    recipe = replace(default, epochs=default.epochs or 1)
+    default = model.method.recipe_for(model)
+    recipe = replace(default, epochs=max(default.epochs, model.task.fewest_epochs(), 1))
     if settings["optimizer"] not in (None, "sgd", "adam"):
         raise UQError(f"There is no optimizer '{settings['optimizer']}'.", "Use sgd or adam.")
     if settings["optimizer"] not in (None, default.optimizer):
