@@ -1,12 +1,17 @@
 """Which nodes of a trace differ between members. All others are the trunk, which runs once."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from uqconvert.graph.tracing import Trace
+from uqconvert.errors import brief
+from uqconvert.graph.copying import scratch_copy
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.layers import updates_statistics
+from uqconvert.graph.rewriting import is_within
+from uqconvert.graph.tracing import Trace, trace
 from uqconvert.methods.packed.operations import describe
 
 
@@ -27,6 +32,28 @@ def member_nodes(trace: Trace, is_packed: Callable[[fx.Node], bool]) -> set[fx.N
             if node.meta["mutates"]:
                 _redirect_readers(trace, node)
     return members
+
+
+def require_visible_calls(trace: Trace, packed: Collection[str]) -> None:
+    """The source's own code would use a packed layer as if it held one member."""
+    for node in trace.graph.nodes:
+        target = str(node.target)
+        calls = node.op == "call_module" and any(is_within(path, target) for path in packed)
+        reads = node.op == "get_attr" and any(is_within(target, path) for path in packed)
+        if reads or (calls and target not in packed):
+            raise Obstacle(f"{describe(trace, node)} cannot be traced, or reads a packed layer's weights")
+
+
+def training_trace(source: nn.Module, example: Inputs) -> Trace:
+    """A trace with the code that only runs in train mode, such as stochastic depth."""
+    net = scratch_copy(source).train()
+    # Norms are leaves either way, and a small example may have no batch statistics.
+    for norm in filter(updates_statistics, net.modules()):
+        norm.training = False
+    try:
+        return trace(net, example)
+    except Exception as error:  # The network is the user's code.
+        raise Obstacle(f"the source fails in train mode ({brief(error)})") from error
 
 
 def assigned(target: Tensor, index: Any, value: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torch import fx, nn
 from uqconvert.graph.layers import is_plain_linear
 from uqconvert.graph.tracing import Trace
 from uqconvert.methods.packed import operations
-from uqconvert.methods.packed.branching import member_nodes
+from uqconvert.methods.packed.branching import member_nodes, require_visible_calls
 from uqconvert.methods.packed.channels import Channels, Ledger
 from uqconvert.methods.packed.layers import axis_of, groups_of, role_of, widths
 from uqconvert.methods.packed.operations import argument
@@ -39,13 +39,17 @@ class Ports:
 
 
 class Flow:
-    """`packed` holds the paths of the layers that each member has its own weights for."""
+    """`packed` holds the paths of the layers that each member has its own weights for.
 
-    def __init__(self, trace: Trace, packed: Collection[str]) -> None:
+    A flow through another trace of the same network adds its demands to those of the flow that it `extends`.
+    """
+
+    def __init__(self, trace: Trace, packed: Collection[str], extends: "Flow | None" = None) -> None:
+        require_visible_calls(trace, packed)
         self.trace, self.packed = trace, packed
         self.members = member_nodes(trace, lambda node: node.target in packed)
-        self.ledger = Ledger()
-        self.ports: dict[str, Ports] = {}
+        self.ledger: Ledger = extends.ledger if extends else Ledger()
+        self.ports: dict[str, Ports] = extends.ports if extends else {}
         self.steps: dict[fx.Node, Step] = {}
         for node in trace.graph.nodes:
             if node in self.members or any(source in self.members for source in node.all_input_nodes):

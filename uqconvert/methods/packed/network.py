@@ -12,13 +12,12 @@ from torch.utils import _pytree as pytree
 from uqconvert.errors import UQError
 from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.inputs import Inputs
-from uqconvert.graph.layers import updates_statistics
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.proxy import StaleTrace
 from uqconvert.graph.rewriting import Wrapper, replace_module
 from uqconvert.graph.tracing import trace
 from uqconvert.messages import warn
-from uqconvert.methods.packed.branching import Obstacle
+from uqconvert.methods.packed.branching import Obstacle, training_trace
 from uqconvert.methods.packed.layers import Cut, packed_layer
 from uqconvert.methods.packed.rewrite import rewrite
 
@@ -96,26 +95,17 @@ class PackedNetwork(Wrapper):
         plan, device = self.blueprint, example.tensors()[0].device.type
         try:
             with torch.inference_mode(False), torch.autocast(device, enabled=False):
-                source = self.unpacked().train(training)
-                for norm in filter(updates_statistics, source.modules()):
-                    norm.training = False
-                copied = plan.replaced.keys() - plan.cuts.keys()
-                return rewrite(trace(source, example), plan.cuts, copied, plan.members)
+                source = self.unpacked()
+                traced = training_trace(source, example) if training else trace(source, example)
+                return rewrite(traced, plan.cuts, plan.replaced.keys() - plan.cuts.keys(), plan.members)
         except Obstacle as obstacle:
             if not training:
-                _diagnose(source, example)
                 raise UQError(
                     f"The packed network cannot take this input: {obstacle}.",
                     "Convert again with an input like it as example_input=.",
                 ) from None
             warn(f"Code that only runs in train mode is left out of the packed network, since {obstacle}.")
         return self._graph(example, training=False)
-
-
-@torch.no_grad()
-def _diagnose(source: nn.Module, example: Inputs) -> None:
-    """Where the source itself fails on an input, its own error says more than the tracer's."""
-    example.call(source)
 
 
 def _kind(leaf: Any) -> Hashable:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import is_within
 from uqconvert.graph.survey import Survey
 from uqconvert.graph.tracing import Trace
-from uqconvert.methods.packed.branching import Obstacle, member_nodes
+from uqconvert.methods.packed.branching import Obstacle, member_nodes, training_trace
 from uqconvert.methods.packed.flow import Flow
 from uqconvert.methods.packed.layers import Cut, groups_of, role_of
 from uqconvert.methods.packed.selection import choose_cuts
@@ -33,6 +34,9 @@ def make_plan(survey: Survey, region: Region, members: int, share: float, gamma:
     _require_more_than_a_head(flow, allowed, head)
     if not flow.ports:
         return Plan()
+    # If this fails it fails again when training starts, which says so.
+    with suppress(Obstacle):
+        Flow(training_trace(survey.net, survey.example), flow.packed, extends=flow)
     cuts = choose_cuts(flow, members, share, gamma, head)
     exact = not any(
         cut.drops_inputs_of(flow.ports[path].layer) or not cut.outputs.all() for path, cut in cuts.items()

@@ -9,30 +9,18 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
-from uqconvert.graph.rewriting import is_within
 from uqconvert.graph.tracing import Trace
 from uqconvert.methods.packed.branching import Obstacle
 from uqconvert.methods.packed.channels import Channels
 from uqconvert.methods.packed.flow import Flow, Step
 from uqconvert.methods.packed.layers import Cut
-from uqconvert.methods.packed.operations import argument, describe
+from uqconvert.methods.packed.operations import argument
 
 
 def rewrite(trace: Trace, cuts: Mapping[str, Cut], copied: Collection[str], members: int) -> fx.Graph:
     """A graph over the packed layers, at the source's paths, whose result is [members, batch, ...]."""
-    packed = {*cuts, *copied}
-    for node in trace.graph.nodes:
-        if _goes_around(node, packed):
-            raise Obstacle(f"{describe(trace, node)} uses a packed layer out of the graph's sight")
-    flow = Flow(trace, packed)
+    flow = Flow(trace, {*cuts, *copied})
     return _Writer(flow, cuts, copied, _kept(flow, cuts, members)).graph
-
-
-def _goes_around(node: fx.Node, packed: Collection[str]) -> bool:
-    target = str(node.target)
-    if node.op == "call_module":
-        return target not in packed and any(is_within(path, target) for path in packed)
-    return node.op == "get_attr" and any(is_within(target, path) for path in packed)
 
 
 def _kept(flow: Flow, cuts: Mapping[str, Cut], members: int) -> np.ndarray:
@@ -170,7 +158,7 @@ class _Writer:
             sizes[axis] = self._call(
                 _scaled, sizes[axis], self.members * self._width(read.ids), len(read.ids)
             )
-        return self._call(torch.reshape, self.values[source], sizes)
+        return self.graph.call_method("reshape", (self.values[source], sizes))
 
     def _shape(self, node: fx.Node, step: Step) -> fx.Node:
         """The network's code is told the sizes that the source would have."""
