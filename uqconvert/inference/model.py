@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -118,25 +118,24 @@ class UncertainModel(nn.Module):
                 module.training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self.inputs(
-            Inputs.of(args[0])
-            if len(args) == 1 and not kwargs and not self._takes_one_collection()
-            else Inputs(args, kwargs)
-        )
+        packed = len(args) == 1 and not kwargs and not self._takes_one_collection()
+        inputs = self.inputs(args[0] if packed else Inputs(args, kwargs))
+        if not self.origin.returns_structure:
+            return self._main_output(inputs)
+        # In train mode the other outputs, such as auxiliary heads, must come from the same draw.
+        returned: list[Any] = []
+        output = self._main_output(replace(inputs, returned=returned) if self.training else inputs)
+        same_draw = returned and not isinstance(returned[-1], Tensor)
+        return with_main_output(returned[-1] if same_draw else self.sampler.full_output(inputs), output)
+
+    def _main_output(self, inputs: Inputs) -> Tensor:
         if self.training:
             with self._statistics_for(inputs):
                 return self.sampler.training_draw(inputs) if self._noise_on else self.sampler.centre(inputs)
         draws = self.draws(inputs, Request(plain=torch.is_grad_enabled()))
         if self._noise_on:
-            output = self.task.drop_in(self.task.combine(draws))
-        else:
-            output = self.task.without_noise(next(draws).outputs[0])
-        output = output.to(self.dtype)
-        return (
-            with_main_output(self.sampler.full_output(inputs), output)
-            if self.origin.returns_structure
-            else output
-        )
+            return self.task.drop_in(self.task.combine(draws)).to(self.dtype)
+        return self.task.without_noise(next(draws).outputs[0]).to(self.dtype)
 
     def _takes_one_collection(self) -> bool:
         args = self.origin.probe.args
@@ -292,7 +291,7 @@ class UncertainModel(nn.Module):
 
     def param_groups(self, lr: float | None = None) -> list[dict[str, Any]]:
         """Groups for a `torch.optim` optimizer, holding the parameters that this method trains."""
-        return self.method.param_groups(self, self.method.recipe.lr if lr is None else lr)
+        return self.method.param_groups(self, self.method.recipe_for(self).lr if lr is None else lr)
 
     def attach(self, optimizer: torch.optim.Optimizer) -> Any:
         """Let the method follow an optimizer's steps. Returns a handle with `detach` and `state_dict`."""

@@ -120,6 +120,10 @@ class Method(ABC):
         """Whether these options start every draw at the same function."""
         return False
 
+    def recipe_for(self, model: UncertainModel) -> Recipe:
+        """The defaults for fine-tuning this model."""
+        return self.recipe
+
     def fit(self, model: UncertainModel, run: Run) -> None:
         run.train()
 
