@@ -8,6 +8,7 @@ from networks import TinyResNet, batch, filled, labelled, mlp
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 import uqconvert as uq
 from uqconvert.evaluation.opening import open_for
@@ -99,6 +100,12 @@ def test_bagging_draws_with_replacement_for_each_member(epochs):
     samples = [rows_of(epoch).sort().values for epoch in epochs]
     assert all(len(rows) == 48 and 22 < len(rows.unique()) < 39 for rows in samples)
     assert torch.equal(samples[0], samples[1]) and not torch.equal(samples[1], samples[2])
+
+
+@pytest.mark.parametrize(("data", "size"), [(DATA, 64), (DataLoader(TensorDataset(*DATA), 12), 12)])
+def test_forks_still_differ_where_the_order_cannot(data, size):
+    model = fit(uq.convert(small(), "ensemble", members=2), data, batch_size=size)
+    assert model.sample(X).std(0).max() > 1e-3
 
 
 def test_boosting_favours_what_the_earlier_members_got_wrong(epochs):
@@ -242,8 +249,8 @@ def part(seed=1, **settings):
     return uq.convert(small(seed), "batch-ensemble", **settings)
 
 
-def table(columns):
-    return {"preprocessing": {"columns": list(columns)}}
+def table(columns, **more):
+    return {"preprocessing": {"columns": list(columns), **more}}
 
 
 @pytest.mark.parametrize(
@@ -255,6 +262,12 @@ def table(columns):
         (lambda: [small(), part(task="multilabel")], {}, "task is classification and multilabel"),
         (lambda: [part(0, class_names="abcd"), part(class_names="abdc")], {}, "class 2 is 'c' and 'd'"),
         (lambda: [part(0, **table("abcdef")), part(**table("abcdfe"))], {}, "one takes"),
+        (
+            lambda: [part(0, **table("abcdef", targets="y")), part(**table("abcdef", targets="z"))],
+            {},
+            "target",
+        ),
+        (lambda: [small(), part(**table("abcdef", mean=1))], {}, "only one of them"),
         (lambda: [part(0, task="regression"), part(task="regression", target_std=[2] * 4)], {}, "target_std"),
         (lambda: [small(), nn.Linear(5, 4)], {}, "Model 2 fails"),
         (lambda: [small(), uq.convert(small(1), "snapshot")], {}, "until it has seen data"),

@@ -95,6 +95,20 @@ def test_a_later_start_mixes_at_the_whole_block_and_all_before_the_head_runs_onc
         assert len(calls) == 2
 
 
+def test_a_branch_whose_gain_is_still_zero_counts_as_a_way_around():
+    model = uq.convert(nn.Sequential(Forked(), nn.Linear(6, 4)), "mimo", example_input=batch((6,)))
+    assert model.plan.edits[0].path == "0"
+
+
+class Forked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shortcut, self.branch, self.gain = nn.Linear(6, 6), nn.Linear(6, 6), nn.Parameter(torch.zeros(6))
+
+    def forward(self, x):
+        return self.shortcut(x) + self.gain * self.branch(x)
+
+
 class Around(nn.Module):
     def __init__(self):
         super().__init__()

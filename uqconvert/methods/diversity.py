@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.scoring import batch_size_for
+from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit
 from uqconvert.graph.regions import Region, blocks, channel_axis_of
 from uqconvert.graph.rewriting import Wrapper, is_within, join, module_at, replace_module
@@ -85,6 +86,15 @@ def reinitialise(modules: Sequence[nn.Module]) -> None:
         getattr(fresh, name)()
         for attribute, value in (*fresh.named_parameters(recurse=False), *fresh.named_buffers(recurse=False)):
             getattr(module, attribute).copy_(value)
+
+
+def order_can_differ(data: Data, batch_size: int) -> bool:
+    """False for one batch, whose order changes only the rounding, and for a source that does not shuffle."""
+    if data.batch_count(batch_size) == 1:
+        return False
+    firsts = (next(iter(data.batches(batch_size, shuffle=True, seed=seed)))[0] for seed in (0, 1))
+    one, other = (Inputs.of(x).tensors()[0] for x in firsts)
+    return not torch.equal(one, other)
 
 
 def countable(data: Data) -> Data:

@@ -19,6 +19,7 @@ from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import seeded_generator
 from uqconvert.inference.sampler import Sampler
 from uqconvert.limits import MAX_MEMBERS
+from uqconvert.messages import note
 from uqconvert.methods import diversity
 from uqconvert.methods.base import Composition, Setup
 from uqconvert.methods.forks import ForkSampler, edits_for_copies
@@ -82,6 +83,7 @@ class Ensemble(CombinedMembers):
             # Each part applies its own temperature.
             model.task = model.task.uncalibrated()
             model.class_names = next((part.class_names for part in parts if part.class_names), None)
+            model.preprocessing = next((part.preprocessing for part in parts if part.preprocessing), None)
 
     def plan(self, survey: Survey, region: Region) -> Plan:
         edits = edits_for_copies(survey, region, f"weights forked into {self.members or _FORKS} members")
@@ -101,12 +103,20 @@ class Ensemble(CombinedMembers):
     def fit(self, model: UncertainModel, run: Run) -> None:
         # Distilled from one teacher, the members would only come to agree.
         require_labels(run.data, "ensemble")
-        self.forget_weights(model, run)
+        self.forget_shares(model, run)
         if isinstance(model.sampler, JoinedSampler):
             model.sampler.require_learners()
             run.train()
         else:
             _Forking(self, model, run).train_all()
+
+
+def _sources_for(method: Ensemble, run: Run) -> set[str]:
+    sources = set(method.diversity) - {"order"}
+    if sources or diversity.order_can_differ(run.data, run.recipe.batch_size):
+        return sources
+    note("The data is one batch, or comes in one fixed order, so the forks differ by bagging.")
+    return {"bagging"}
 
 
 class _Forking:
@@ -117,8 +127,8 @@ class _Forking:
         self.method, self.model, self.run, self.sampler = method, model, run, model.sampler
         self.sets = self.sampler.sets
         self.origin = None if self.sampler.is_fitted() else self.sets.own_values()
-        resamples = {"bagging", "boosting"} & set(method.diversity)
-        self.data = diversity.countable(run.data) if resamples else run.data
+        self.sources = _sources_for(method, run)
+        self.data = diversity.countable(run.data) if {"bagging", "boosting"} & self.sources else run.data
         self.losses: Tensor | float = 0.0
 
     def train_all(self) -> None:
@@ -130,17 +140,17 @@ class _Forking:
                 self.sets.store(member)
 
     def _data_for(self, member: int) -> Data:
-        if "boosting" in self.method.diversity and member:
+        if "boosting" in self.sources and member:
             self.sets.load(self.sets.values(member - 1))
             self.losses = self.losses + diversity.example_losses(self.model, self.data)
             return diversity.boosted(self.data, torch.as_tensor(self.losses))
-        return diversity.bootstrap(self.data) if "bagging" in self.method.diversity else self.data
+        return diversity.bootstrap(self.data) if "bagging" in self.sources else self.data
 
     def _start(self, member: int) -> None:
         self.sets.load(self.origin or self.sets.values(member))
         if self.origin is None:
             return
-        if "init" in self.method.diversity:
+        if "init" in self.sources:
             diversity.reinitialise([module_at(self.sampler.net, path) for path in self.model.plan.region])
         for module in self.sampler.modules():
             if isinstance(module, diversity.FeatureMask):

@@ -179,9 +179,10 @@ def _input_fault(first: UncertainModel, second: UncertainModel) -> _Fault:
     one, other = first.preprocessing, second.preprocessing
     remedy = "Give all the same --input-size or columns (preprocessing=)."
     if one is None or other is None:
-        scaled = (one or other) is not None and (one or other).mean is not None  # type: ignore[union-attr]
+        scaled = any(each is not None and each.mean is not None for each in (one, other))
         return ("only one of them says how its input is scaled", remedy) if scaled else None
-    if _layout(one) != _layout(other):
+    targets = {getattr(each, "targets", ()) for each in (one, other)} - {()}
+    if _layout(one) != _layout(other) or len(targets) > 1:
         return f"one takes {one.describe()}, and the other {other.describe()}", remedy
     return None
 

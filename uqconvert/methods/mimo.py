@@ -190,6 +190,7 @@ def _has_batch_first(site: Site) -> bool:
 def _carries_everything(survey: Survey, site: Site) -> bool:
     """Hold the module's output still: then another input must change nothing."""
     net = scratch_copy(survey.net)
+    _open_silent_branches(net)
     seen: list[Any] = []
 
     def hold(module: nn.Module, args: Any, output: Any) -> Any:
@@ -202,3 +203,11 @@ def _carries_everything(survey: Survey, site: Site) -> bool:
         return False
     other = survey.example.map(lambda x: x.flip(0) / 2 + 0.5 if x.is_floating_point() else x.flip(0, -1))
     return torch.equal(other.call(net), expected)
+
+
+def _open_silent_branches(net: nn.Module) -> None:
+    """A gain of zero hides a branch that training would bring to life."""
+    for module in net.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if name != "bias" and not parameter.any():
+                setattr(module, name, nn.Parameter(torch.full_like(parameter, 0.1), requires_grad=False))

@@ -70,6 +70,6 @@ class Snapshot(CombinedMembers):
             if done <= total and cycles.cycle_of(done) > cycles.cycle_of(done - 1):
                 sampler.sets.store(cycles.cycle_of(done - 1))
 
-        self.forget_weights(model, run)
+        self.forget_shares(model, run)
         sampler.sets.clear()
         run.train(schedule=cycles.rate, after_step=keep_at_the_end_of_a_cycle)

@@ -65,7 +65,7 @@ class CombinedMembers(Method):
         "mean", "Average the members, or weight them by their fit to --val."
     )
 
-    def forget_weights(self, model: UncertainModel, run: Run) -> None:
+    def forget_shares(self, model: UncertainModel, run: Run) -> None:
         """For the start of a fine-tune, after which they would describe other members."""
         _set_shares(model, torch.empty(0))
         if self.combine == "stacking" and run.val is None:
