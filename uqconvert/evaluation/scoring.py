@@ -14,6 +14,7 @@ from uqconvert import metrics
 from uqconvert.data.sources import Data
 from uqconvert.evaluation.opening import open_for, open_unlabelled, require_labels
 from uqconvert.graph.copying import working_copy
+from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import NetworkSampler, Request
@@ -23,7 +24,8 @@ from uqconvert.tasks import Task
 from uqconvert.tasks.prediction import Draws
 
 Measures = dict[str, Tensor]
-_INPUT_ELEMENTS_PER_BATCH = 2**20
+_INPUT_ELEMENTS_PER_BATCH = 2**18
+_MAP_ELEMENTS_PER_BATCH = 2**22
 
 
 def evaluate(
@@ -81,6 +83,13 @@ def ood_scores(known: Measures, unfamiliar: Measures) -> dict[str, dict[str, flo
     return scores
 
 
+class _NoiselessSampler(NetworkSampler):
+    """The source that a converted model gives back still has its noise layers, and they must stay off."""
+
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        yield Draws(self.centre(inputs, request.plain)[None])
+
+
 def source_model(model: UncertainModel, source: nn.Module | None = None) -> UncertainModel | None:
     """The source behind the same interface, uncalibrated. None if it is gone, or had another head."""
     if model.origin.output is None:
@@ -90,7 +99,7 @@ def source_model(model: UncertainModel, source: nn.Module | None = None) -> Unce
         return None
     plan, task = replace(model.plan, method="source"), copy.deepcopy(model.task).for_source()
     return UncertainModel(
-        NetworkSampler(net),
+        _NoiselessSampler(net),
         method_class("source")(),
         task,
         plan,
@@ -101,8 +110,12 @@ def source_model(model: UncertainModel, source: nn.Module | None = None) -> Unce
 
 
 def batch_size_for(model: UncertainModel) -> int:
-    elements = sum(math.prod(tensor.shape[1:]) for tensor in model.probe_inputs().tensors())
-    return min(max(_INPUT_ELEMENTS_PER_BATCH // elements, 8), 256)
+    """Small enough for a processor's cache, and for the maps of a segmentation to fit in memory."""
+    shapes = [tensor.shape for tensor in model.probe_inputs().tensors()]
+    size = min(max(_INPUT_ELEMENTS_PER_BATCH // sum(math.prod(shape[1:]) for shape in shapes), 8), 256)
+    if model.task.name == "segmentation":
+        return max(min(size, _MAP_ELEMENTS_PER_BATCH // (model.task.outputs * math.prod(shapes[0][2:]))), 1)
+    return size
 
 
 def draws_on(
