@@ -59,6 +59,8 @@ def convert(
     sources = list(net) if isinstance(net, list | tuple) else [net]
     with seeded_construction(seed):
         if composition := method.gather(sources, convert_part):
+            if task not in (None, own := composition.parts[0].task.name):
+                raise UQError(f"The converted model is for {own}, not {task}.", "Leave the task out.")
             return _composed(method, composition, example_input)
         if len(sources) != 1 or isinstance(sources[0], UncertainModel):
             raise UQError(

@@ -50,7 +50,8 @@ class Corrections(nn.Module):
         sampled, fitted = _sampled_variances(outputs_to_correct(moment_pass), sampled_passes), {}
 
         def factor(site: int, output: Output, value: Gaussian) -> float:
-            ratio = sampled[output] / _some_of(value.var_).double().mean()
+            exact = 0 if value.fresh is None else _some_of(value.fresh).double().mean()
+            ratio = (sampled[output] - exact) / (_some_of(value.var_).double().mean() - exact)
             fitted[site] = ratio.item() if 0 < ratio < torch.inf else 1.0
             return fitted[site]
 
@@ -68,10 +69,17 @@ def correcting(factor: Callable[[int, Output, Gaussian], float]) -> Visitor:
             if isinstance(leaf, Gaussian) and leaf.assumed:
                 path = module_of(node)
                 counts[path] += 1
-                leaf.var_ = leaf.var_ * factor(_hash(f"{path}#{counts[path]}"), (node, place), leaf)
-                leaf.assumed = False
+                _correct(leaf, factor(_hash(f"{path}#{counts[path]}"), (node, place), leaf))
 
     return visit
+
+
+def _correct(value: Gaussian, factor: float) -> None:
+    if value.fresh is None:
+        value.var_ = value.var_ * factor
+    else:
+        value.var_ = value.fresh + (value.var_ - value.fresh).clamp_min(0) * factor
+    value.assumed = False
 
 
 def outputs_to_correct(moment_pass: Pass) -> set[Output]:

@@ -57,6 +57,8 @@ class Gaussian:
     independent = False
     # Whether the variance took correlated values for independent, and has not been corrected since.
     assumed = False
+    # The part of the variance that dropout has just added, which is exact and needs no correction.
+    fresh: Tensor | None = None
     # For the output of a linear layer: its weight and its input's variance, which give the covariance.
     mixing: tuple[Tensor, Tensor] | None = None
 
@@ -76,6 +78,11 @@ class Gaussian:
     @property
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.mean_, self.var_
+
+    def become(self, other: "Gaussian") -> "Gaussian":
+        """An in-place op replaces both moments and writes to neither, so gradients and the trunk are safe."""
+        self.__dict__ = dict(vars(other))
+        return self
 
     @classmethod
     def __torch_function__(cls, function: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +112,7 @@ class Gaussian:
         return _call(Tensor.__getitem__, (self, index), {})
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        vars(self).update(vars(_call(_assigned, (self, index, value), {})), independent=False, mixing=None)
+        self.become(_call(_assigned, (self, index, value), {}))
 
     def __neg__(self) -> "Gaussian":
         return self.neg()
@@ -190,11 +197,7 @@ def _call(function: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NoRule(name)
     in_place = kwargs.pop("inplace", False) or in_place
     result = apply_rule(found, op, args, kwargs)
-    if in_place and isinstance(args[0], Gaussian) and result is not args[0]:
-        vars(args[0]).clear()
-        vars(args[0]).update(vars(result))
-        return args[0]
-    return result
+    return args[0].become(result) if in_place and isinstance(args[0], Gaussian) else result
 
 
 def _is_torch(function: Op) -> bool:

@@ -21,12 +21,12 @@ from uqconvert.methods.mc_dropout import MCDropout
 from uqconvert.methods.moments.gaussian import module_rule
 from uqconvert.methods.moments.sampler import MomentSampler
 from uqconvert.options import options_of
-from uqconvert.training.loop import Run
+from uqconvert.training.loop import Recipe, Run
 from uqconvert.training.synthesis import can_synthesise, synthesise
 
 _PARTS = ("mc-dropout", "abnn", "vi")
 _NOTE = "Variance corrections: "
-_SYNTHESIS_STEPS = 10
+_SYNTHESIS_STEPS, _MOST_SYNTHESISED = 10, 32
 _INPUT_ELEMENTS, _FEWEST_INPUTS, _MOST_INPUTS = 2**17, 4, 128
 
 
@@ -61,11 +61,14 @@ class Moments(MCDropout):
         else:
             _fit_corrections(model, *_stand_in_inputs(model, example_input))
 
+    def recipe_for(self, model: UncertainModel) -> Recipe:
+        return _sampler(model).part.method.recipe
+
     def fit(self, model: UncertainModel, run: Run) -> None:
         part = _part(model)
         part.method.fit(part, replace(run, model=part))
         if run.val is None and _sampler(model).corrections.factors.numel():
-            _fit_corrections(model, _first_inputs(model, run.data), "inputs of the fine-tune")
+            _fit_corrections(model, *_training_inputs(model, run.data))
 
     def tune(self, model: UncertainModel, val: Data) -> None:
         part, inputs = _part(model), _first_inputs(model, val)
@@ -121,10 +124,21 @@ def _first_inputs(model: UncertainModel, data: Data) -> Inputs:
     return model.inputs(next(iter(batches))[0]).rows(slice(_rows_wanted(model)))
 
 
+def _training_inputs(model: UncertainModel, data: Data) -> tuple[Inputs, str]:
+    """A fine-tune without data shrinks its inputs, and the factor for a pooling depends on their size."""
+    inputs, probe = _first_inputs(model, data), model.probe_inputs()
+    shrunk = not data.labelled and inputs.tensors()[0][0].numel() < probe.tensors()[0][0].numel()
+    if shrunk and can_synthesise(_sampler(model).network.net, probe):
+        return _stand_in_inputs(model, None)
+    return inputs, "inputs of the fine-tune"
+
+
 def _stand_in_inputs(model: UncertainModel, example_input: Any) -> tuple[Inputs, str]:
     net, probe, rows = _sampler(model).network.net, model.probe_inputs(), _rows_wanted(model)
     if can_synthesise(net, probe):
-        inputs = synthesise(net, probe, show_progress=False, steps=_SYNTHESIS_STEPS, count=rows)
+        inputs = synthesise(
+            net, probe, show_progress=False, steps=_SYNTHESIS_STEPS, count=min(rows, _MOST_SYNTHESISED)
+        )
         return inputs, "inputs synthesised from the BatchNorm statistics"
     if example_input is not None:
         example = Inputs.of(example_input).to(model.device, model.dtype).map(torch.Tensor.detach)
@@ -135,9 +149,8 @@ def _stand_in_inputs(model: UncertainModel, example_input: Any) -> tuple[Inputs,
 
 def _fit_corrections(model: UncertainModel, inputs: Inputs, what: str) -> None:
     sampler = _sampler(model)
-    draws = 16
     with model.evaluating():
-        sampler.fit_corrections(inputs, draws)
+        draws = sampler.fit_corrections(inputs)
     if count := len(sampler.corrections.factors):
         _set_note(model, f"{count} fitted against {draws} draws on {inputs.batch_size} {what}.")
 

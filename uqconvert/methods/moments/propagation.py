@@ -1,10 +1,12 @@
 """A traced network in two parts: a trunk that no noise reaches, and a tail that carries mean and variance."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
 
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.executable import executable
@@ -37,6 +39,9 @@ class Propagation:
         self.result = output.args[0]
         self.calls = {node: steps.get(node) or self._callable(node) for node in nodes if node in random}
         self._split(nodes, output, fused)
+        self.elements_per_row = (
+            sum(math.prod(n.meta["shape"] or ()) for n in self.calls) // example.batch_size + 1
+        )
 
     def _split(self, nodes: list[fx.Node], output: fx.Node, fused: dict[fx.Node, nn.Module]) -> None:
         last_reader = {source: node for node in (*self.calls, output) for source in node.all_input_nodes}
@@ -88,10 +93,9 @@ class Propagation:
         except (TypeError, AttributeError, AssertionError) as error:
             if not gaussians_in((args, kwargs)):
                 raise
-            name = getattr(node.target, "__name__", None) or type(self.trace.module(node) or "").__name__
-            raise no_rule(
-                f"{node.target if name == 'str' else name} as called here ({brief(error)})", node
-            ) from error
+            module = self.trace.module(node)
+            name = getattr(node.target, "__name__", node.target) if module is None else type(module).__name__
+            raise no_rule(f"{name} as it is called here ({brief(error)})", node) from error
 
 
 def _give_variance(target: Tensor, values: dict[fx.Node, Any]) -> Gaussian:
@@ -102,7 +106,9 @@ def _give_variance(target: Tensor, values: dict[fx.Node, Any]) -> Gaussian:
 
 
 def main_gaussian(output: Any) -> Any:
-    return output if isinstance(output, Gaussian) else main_output(output)
+    found = {id(leaf.mean_): leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Gaussian)}
+    mean = main_output(pytree.tree_map_only(Gaussian, lambda leaf: leaf.mean_, output))
+    return found.get(id(mean), mean)
 
 
 def module_of(node: fx.Node) -> str:

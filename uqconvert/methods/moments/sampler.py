@@ -25,7 +25,10 @@ from uqconvert.methods.moments.propagation import Propagation, Visitor
 from uqconvert.methods.moments.spread import OutputSpread
 from uqconvert.tasks.prediction import Draws
 
+# Draws from the Gaussian of the outputs, for each member; they cost no pass through the network.
 _OUTPUT_DRAWS = 64
+# Noise in the weights is shared by the batch, so a fit needs more draws: as many as hold this many activations.
+_FEWEST_DRAWS, _MOST_DRAWS, _SAMPLED_ELEMENTS = 16, 256, 2**25
 _PROGRAMS_KEPT = 8
 Result = TypeVar("Result")
 
@@ -52,7 +55,7 @@ class MomentSampler(Sampler):
         return (self.part,)
 
     def count(self, samples: int | None) -> int:
-        return samples or _OUTPUT_DRAWS * self.members // min(self.members, 2)
+        return samples or _OUTPUT_DRAWS * self.members
 
     def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
         return self.network.centre(inputs, plain)
@@ -92,15 +95,19 @@ class MomentSampler(Sampler):
         return self._with_program(inputs, True, run)
 
     @torch.no_grad()
-    def fit_corrections(self, inputs: Inputs, draws: int) -> None:
-        """On the first member. The others share its weights, but for those of their norms."""
+    def fit_corrections(self, inputs: Inputs) -> int:
+        """Returns the number of draws. It fits on the first member, since the others differ only in their norms."""
 
-        def run(program: Propagation) -> None:
-            shared = program.trunk(inputs)
+        def run(program: Propagation) -> int:
+            shared, draws = program.trunk(inputs), _FEWEST_DRAWS
+            if self.network.variations:
+                affordable = _SAMPLED_ELEMENTS // (program.elements_per_row * inputs.batch_size)
+                draws = min(max(affordable, 2 * _FEWEST_DRAWS), _MOST_DRAWS)
             sampled = (partial(self._sampled, program, shared, index) for index in range(draws))
             self.corrections.fit(partial(self._moments, program, shared, 0), sampled)
+            return draws
 
-        self._with_program(inputs, True, run)
+        return self._with_program(inputs, True, run)
 
     def _sampled(self, program: Propagation, shared: Any, index: int, visit: Visitor) -> Tensor:
         with self.network.runner.under(Draw(index, 0, seed=0, per_input=True)):

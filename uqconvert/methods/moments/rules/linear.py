@@ -32,7 +32,8 @@ def bilinear(
 
 def _layer(op: Op, x: Operand, weight: Operand, bias: Operand | None, axes_after_channel: int) -> Gaussian:
     result = bilinear(lambda a, b: op(a, b, None), x, weight, op(mean_of(x), mean_of(weight), mean_of(bias)))
-    result.independent = False
+    # Weights have noise of their own, and each unit of a linear layer has its own weights.
+    result.assumed, result.independent = False, isinstance(x, Tensor) and x.ndim == 2
     if isinstance(bias, Gaussian):
         result.var_ = result.var_ + bias.var_.reshape(-1, *[1] * axes_after_channel)
     return result
@@ -43,6 +44,8 @@ def linear(op: Op, x: Operand, weight: Operand, bias: Operand | None = None) -> 
     result = _layer(F.linear, x, weight, bias, 0)
     if isinstance(x, Gaussian) and x.ndim == weight.ndim == 2:
         result.mixing = mean_of(weight), x.var_
+        if x.fresh is not None and not x.independent:
+            result.fresh = F.linear(x.fresh, mean_of(weight).square())
     return result
 
 

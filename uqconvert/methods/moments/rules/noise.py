@@ -12,9 +12,12 @@ def _scaled_by_noise(x: Gaussian | Tensor, var: Tensor | float, shift: Tensor | 
     """shift + (x - shift) * noise, where the noise has mean 1 and variance `var`."""
     mean = x.mean_ if isinstance(x, Gaussian) else x
     scaled = mean if shift is None else mean - shift
-    if isinstance(x, Gaussian):
-        return Gaussian(mean, torch.addcmul(x.var_, scaled, scaled).mul_(var).add_(x.var_))
-    return Gaussian.of(mean, scaled.square() * var)
+    if not isinstance(x, Gaussian):
+        return Gaussian.of(mean, scaled.square() * var)
+    fresh = torch.addcmul(x.var_, scaled, scaled).mul_(var)
+    result = Gaussian(mean, x.var_ + fresh)
+    result.fresh = fresh if x.ndim == 2 else None
+    return result
 
 
 @rule(Dropout)

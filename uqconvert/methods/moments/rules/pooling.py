@@ -114,7 +114,7 @@ def smallest(op: Op, x: Gaussian, dim: Any = None, keepdim: bool = False) -> Gau
     return -largest(op, -x, dim, keepdim)
 
 
-class _Values(tuple[Gaussian]):
+class _Values(tuple[Any, ...]):
     """What `max` returns along an axis, less the indices, which have no mean."""
 
     @property
@@ -135,4 +135,4 @@ def extreme(op: Op, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     if isinstance(dim, Gaussian | Tensor):
         return (torch.maximum if is_max else torch.minimum)(x, dim)  # type: ignore[arg-type]
     values = (largest if is_max else smallest)(op, x, dim, keepdim)
-    return values if dim is None else _Values([values])
+    return values if dim is None else _Values([values, None])
