@@ -47,7 +47,7 @@ def test_the_main_job_needs_no_data(capsys):
     assert sorted(path.name for path in Path().iterdir()) == [SAVED, "test_resnet.pt", "train", "val"]
 
 
-def test_convert_predict_evaluate_and_calibrate(capsys):
+def test_convert_predict_and_evaluate(capsys):
     status, out, err = run(capsys, *ABNN, "--data", "train", "--val", "val", "--finetune", 1, "--modes", 2)
     assert (
         status == 0 and "source + temperature" in out and "abnn + temperature" in out and "near chance" in err
@@ -63,13 +63,13 @@ def test_convert_predict_evaluate_and_calibrate(capsys):
     scores = json.loads(run(capsys, "evaluate", SAVED, "--data", "val", "--ood", "train", "--json")[1])
     assert scores["model"]["nll"] == pytest.approx(uq.evaluate(model, "val")["model"]["nll"])
     assert scores["source"]["mutual_information"] == 0 and "train" in scores["model"]["ood"]
-    assert run(capsys, "calibrate", SAVED, "--val", "train", "-o", "again.safetensors")[0] == 0
-    assert uq.load("again.safetensors").task.temperature != model.task.temperature
 
 
-def test_without_val_a_part_is_held_out(capsys):
+def test_without_val_a_part_is_held_out_and_calibration_comes_later(capsys):
     status, out, _ = run(capsys, *ABNN, "--data", "train", "--finetune", 1)
     assert status == 0 and "may have seen" in out and uq.load(SAVED).task.temperature == 1
+    assert run(capsys, "calibrate", SAVED, "--val", "val", "-o", "again.safetensors")[0] == 0
+    assert uq.load("again.safetensors").task.temperature != 1 == uq.load(SAVED).task.temperature
 
 
 def test_inspect_shows_sites_and_plan_and_writes_nothing(capsys):

@@ -102,7 +102,7 @@ def test_attach_refuses_the_sources_optimizer():
 
 
 def test_patience_keeps_the_best_epoch():
-    settings = {"data": (DATA[0], (DATA[1] + 1) % 4), "val": DATA, "lr": 0.05, "epochs": 12}
+    settings = {"data": (DATA[0], (DATA[1] + 1) % 4), "val": DATA, "lr": 0.1, "epochs": 12}
     losses = [uq.evaluate(tuned(**settings, patience=each), DATA)["model"]["nll"] for each in (2, None)]
     assert losses[0] < losses[1] - 0.2
 

@@ -6,6 +6,8 @@ import sys
 import pytest
 import timm
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from networks import batch, filled, mlp
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -68,14 +70,12 @@ def test_the_same_keys_with_another_function_need_base(tmp_path):
     assert torch.equal(loaded.sample(X), model.sample(X))
 
 
-def test_a_file_cannot_name_code_to_import(saved, tmp_path):
+@pytest.mark.parametrize("library", ["custom", "timm", "os"])
+def test_a_file_cannot_name_code_to_import(saved, tmp_path, library):
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nmake = None")
-    for library in ("custom", "timm", "os"):
-        architecture = {"library": library, "name": f"{tmp_path / 'trap.py'}:make", "options": {}}
-        with pytest.raises(uq.UQError):
-            uq.load(
-                edited(saved, tmp_path, lambda manifest: manifest["model"].update(architecture=architecture))
-            )  # noqa: B023
+    architecture = {"library": library, "name": f"{tmp_path / 'trap.py'}:make", "options": {}}
+    with pytest.raises(uq.UQError):
+        uq.load(edited(saved, tmp_path, lambda content: content["model"].update(architecture=architecture)))
     assert not (tmp_path / "ran").exists()
 
 
@@ -132,3 +132,66 @@ def test_settings_and_calibration_are_saved(tmp_path):
         model.preprocessing,
     )
     assert loaded.task.temperature != 1 and torch.equal(loaded.predict(X).probs, model.predict(X).probs)
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+ABSURD = {
+    "members": (("method", "options", "modes"), 10**9),
+    "more members than the file holds": (("method", "options", "modes"), 1024),
+    "classes": (("architecture", "options", "num_classes"), 10**10),
+    "outputs": (("task", "state", "outputs"), 10**12),
+    "head": (("plan", "head"), {"path": "fc", "action": "", "settings": {"outputs": 10**10}}),
+    "probe": (("probe", "args"), [{"shape": [2, 3, 10**6, 10**6]}]),
+    "nesting": (("record", "deep"), nested(100)),
+    "size": (("record", "long"), "x" * 2**24),
+}
+
+
+def put(place, keys, value):
+    for key in keys[:-1]:
+        place = place[key]
+    place[keys[-1]] = value
+
+
+@pytest.mark.parametrize("what", ABSURD)
+def test_an_absurd_manifest_is_refused_before_it_is_built(saved, tmp_path, what):
+    with pytest.raises(uq.UQError, match="limit|larger model|too large|out of range|not a valid"):
+        uq.load(edited(saved, tmp_path, lambda manifest: put(manifest["model"], *ABSURD[what])))
+
+
+def key_paths(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(min(len(value), 1)):
+            yield from key_paths(value[key], (*path, key))
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-3, 300) | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_any_edited_manifest_loads_a_working_model_or_is_explained(small_file, data):
+    def change(manifest):
+        put(manifest, data.draw(st.sampled_from(list(key_paths(manifest))[1:])), data.draw(JSON))
+
+    try:
+        model = uq.load(edited([small_file], small_file.parent, change), base=mlp())
+        prediction = model.predict(batch((6,)))
+    except uq.UQError:
+        return
+    assert prediction.probs.isfinite().all() and str(model.plan)
+
+
+@pytest.fixture(scope="module")
+def small_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("small") / "model.safetensors"
+    uq.save(uq.convert(filled(mlp()), "abnn", noise="element", class_names="abcd"), path)
+    return path

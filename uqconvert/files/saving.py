@@ -1,6 +1,6 @@
 """`save` and `load`: one safetensors file, which holds no code and names none."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -11,22 +11,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from uqconvert.architectures import Architecture
-from uqconvert.conversion import build_sampler, seeded_construction
 from uqconvert.errors import UQError, brief
 from uqconvert.files.atomic import check_writable, replacing
-from uqconvert.files.manifest import KEY, Manifest, damaged, decode, encode
-from uqconvert.graph.copying import working_copy
-from uqconvert.graph.heads import resize_head
-from uqconvert.inference.agreement import agree
+from uqconvert.files.manifest import KEY, Manifest, encode
+from uqconvert.files.rebuilding import check_value, restored
 from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.probe import digest
-from uqconvert.inference.state import copy_of_state, restore_state
+from uqconvert.inference.state import copy_of_state
 from uqconvert.messages import warn
-from uqconvert.methods.base import Setup
-
-_ASK_FOR_BASE = "Pass the network that was converted: uq.load(path, base=net), or --arch FILE.py:FACTORY."
-# A file may be smaller than its source, since packing cuts weights away, but not by more than this.
-_LARGEST_SOURCE_RATIO = 64
 
 
 def save(model: UncertainModel, path: str | PathLike[str]) -> None:
@@ -41,11 +32,12 @@ def save(model: UncertainModel, path: str | PathLike[str]) -> None:
         raise UQError(
             f"The weight {broken[0]} is NaN or infinite.", "Convert again, and train at a lower rate."
         )
-    check, tolerance = _check_value(model), _tolerance(model)
+    check, tolerance = check_value(model), _tolerance(model)
     text = encode(manifest, check, tolerance)
     if not _is_custom(manifest) and not _rebuilds(text, tensors):
         warn(
-            f"{manifest.origin.architecture.describe()}, built by name, is not the network that was converted. To load this file, pass base= or --arch."
+            f"{manifest.origin.architecture.describe()}, built by name, is not the network that was converted. "
+            "To load this file, pass base= or --arch."
         )
         text = encode(_as_custom(manifest), check, tolerance)
     with replacing(path) as temporary:
@@ -59,7 +51,7 @@ def load(path: str | PathLike[str], base: nn.Module | Sequence[nn.Module] | None
     ensemble. It is left untouched.
     """
     text, tensors = _read(Path(path))
-    return _restored(
+    return restored(
         text, tensors, [] if base is None else [base] if isinstance(base, nn.Module) else list(base)
     )
 
@@ -108,13 +100,6 @@ def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
         ) from error
 
 
-@torch.no_grad()
-def _check_value(model: UncertainModel) -> Tensor:
-    with model.evaluating():
-        output = digest(model.sampler.centre(model.probe_inputs())).float()
-    return output.where(output.isfinite(), torch.nan)
-
-
 def _tolerance(model: UncertainModel) -> float:
     """How far another machine's rounding may move the check value, as a share of its largest entry."""
     if model.dtype in (torch.float16, torch.bfloat16):
@@ -133,68 +118,7 @@ def _as_custom(manifest: Manifest) -> Manifest:
 
 def _rebuilds(text: str, tensors: Mapping[str, Tensor]) -> bool:
     try:
-        _restored(text, tensors, [])
+        restored(text, tensors, [])
     except UQError:
         return False
     return True
-
-
-def _restored(text: str, tensors: Mapping[str, Tensor], bases: list[nn.Module]) -> UncertainModel:
-    manifest, check, tolerance = decode(text)
-    limit = _LARGEST_SOURCE_RATIO * sum(tensor.numel() for tensor in tensors.values())
-    try:
-        with seeded_construction(0):
-            model = _rebuilt(manifest, _networks(manifest, bases, limit))
-            restore_state(model, tensors)
-            output = _check_value(model)
-    except UQError:
-        raise
-    except Exception as error:  # A wrong plan or a wrong base can fail in any way.
-        if bases:
-            raise UQError(
-                f"The file does not fit the given network: {brief(error)}.", _ASK_FOR_BASE
-            ) from error
-        raise damaged(f"its plan does not fit its architecture ({brief(error)})") from error
-    if not agree(output, check, tolerance):
-        raise UQError(
-            "The rebuilt network has the right weights but computes something else, or the file's weights are damaged.",
-            _ASK_FOR_BASE,
-        )
-    return model
-
-
-def _networks(manifest: Manifest, bases: list[nn.Module], limit: int) -> Iterator[nn.Module]:
-    """`bases` holds one network for all, one for each, or one for each that is custom."""
-    architectures = [network.origin.architecture for network in manifest.networks()]
-    custom = [index for index, each in enumerate(architectures) if each.library == "custom"]
-    places = custom if custom and len(bases) in (1, len(custom)) else list(range(len(architectures)))
-    if len(bases) not in (0, 1, len(places)):
-        raise UQError(
-            f"The file holds {len(architectures)} networks, but {len(bases)} were given.",
-            "Give one for each, in order.",
-        )
-    given = dict(zip(places, bases * len(places) if len(bases) == 1 else bases, strict=False))
-    for index, architecture in enumerate(architectures):
-        if index not in given and index in custom:
-            raise UQError(
-                f"The file's architecture, {architecture.name!r:.80}, is not one that a library can build by name.",
-                _ASK_FOR_BASE,
-            )
-        yield working_copy(given[index] if index in given else architecture.build(limit)).cpu()
-
-
-def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module]) -> UncertainModel:
-    method, plan = manifest.method, manifest.plan
-    if manifest.parts:
-        sampler = method.compose([_rebuilt(part, networks) for part in manifest.parts], plan)
-    else:
-        net = next(networks).to(manifest.dtype)
-        if plan.head is not None:
-            resize_head(net, plan.head)
-        example = manifest.origin.probe.inputs().to(torch.device("cpu"), manifest.dtype)
-        sampler = build_sampler(method, Setup(net, plan, manifest.task, example))
-    model = UncertainModel(
-        sampler, method, manifest.task, plan, manifest.origin, manifest.preprocessing, manifest.class_names
-    )
-    model.record = dict(manifest.record)
-    return model

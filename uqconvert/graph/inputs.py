@@ -20,6 +20,8 @@ class Inputs:
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    # If given, `call` adds to it all that the network returns.
+    returned: list[Any] | None = None
 
     @classmethod
     def of(cls, x: Any) -> "Inputs":
@@ -47,8 +49,9 @@ class Inputs:
 
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
         if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor):
-            return Inputs((function(self.args[0]),))
-        return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
+            return Inputs((function(self.args[0]),), {}, self.returned)
+        args, kwargs = pytree.tree_map_only(Tensor, function, (self.args, self.kwargs))
+        return Inputs(args, kwargs, self.returned)
 
     @property
     def batch_size(self) -> int:
@@ -76,7 +79,10 @@ class Inputs:
     def call(self, net: Callable[..., Any]) -> Any:
         """The main output of `net`. It gets copies, since a network may write to its input."""
         copies = self.map(Tensor.clone)
-        return main_output(net(*copies.args, **copies.kwargs))
+        output = net(*copies.args, **copies.kwargs)
+        if self.returned is not None:
+            self.returned.append(output)
+        return main_output(output)
 
 
 def _from_numpy(value: Any) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from pydantic import TypeAdapter
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -43,17 +45,7 @@ class Plan:
 
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any]) -> "Plan":
-        return cls(
-            **{
-                **raw,
-                "edits": tuple(Edit(**edit) for edit in raw["edits"]),
-                "skips": tuple(Skip(**skip) for skip in raw["skips"]),
-                "leaves": tuple(Skip(**leaf) for leaf in raw["leaves"]),
-                "notes": tuple(raw["notes"]),
-                "region": tuple(raw["region"]),
-                "head": Edit(**raw["head"]) if raw["head"] else None,
-            }
-        )
+        return TypeAdapter(cls).validate_python(raw)
 
     def summary(self) -> str:
         """Everything but the list of edits."""

@@ -109,6 +109,9 @@ class _Tracer(fx.Tracer):
         self.is_leaf = is_leaf
         self.entry = _Entry(net, self._run)
         self.example = example
+        self.kept = {
+            id(t): (name, t) for name, t in (*self.entry.named_parameters(), *self.entry.named_buffers())
+        }
         self.constants: dict[str, Tensor] = {}
         self.opaque: dict[str, str] = {}
         self.values: dict[fx.Node, Any] = {}
@@ -211,9 +214,8 @@ class _Tracer(fx.Tracer):
         return super().create_arg(value)
 
     def _tensor_node(self, tensor: Tensor) -> fx.Node:
-        for name, kept in (*self.entry.named_parameters(), *self.entry.named_buffers()):
-            if kept is tensor:
-                return self.create_proxy("get_attr", name, (), {}).node
+        if id(tensor) in self.kept:
+            return self.create_proxy("get_attr", self.kept[id(tensor)][0], (), {}).node
         if tensor.requires_grad and self.entry.net.training:
             raise Untraceable("it computes on its parameters out of the tracer's sight")
         name = f"{_CONSTANT}{len(self.constants)}"

@@ -86,7 +86,7 @@ class Runner:
 
     def train(self, inputs: Inputs, draws: Sequence[Draw]) -> list[Tensor]:
         """Differentiable outputs. A frozen trunk is folded, and any trunk runs once for all the draws."""
-        if len(draws) > 1 or any(tensor.ndim == 4 for tensor in inputs.tensors()):
+        if inputs.returned is None and (len(draws) > 1 or any(t.ndim == 4 for t in inputs.tensors())):
             built, shared = self._start(inputs, draws[0], training=True)
             try:
                 if built.program is not None:

@@ -40,10 +40,18 @@ def on_meta(watcher: Watcher | None = None, *, real_ranges: bool = False) -> Ite
         stack.enter_context(torch.device("meta"))
         stack.enter_context(_NoInitialisation(real_ranges))
         if watcher:
-            hook = _in_this_thread(watcher)
-            stack.enter_context(hooks.register_module_module_registration_hook(hook))
-            stack.enter_context(hooks.register_module_parameter_registration_hook(hook))
-            stack.enter_context(hooks.register_module_buffer_registration_hook(hook))
+            stack.enter_context(watching(watcher))
+        yield
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    hook = _in_this_thread(watcher)
+    with (
+        hooks.register_module_module_registration_hook(hook),
+        hooks.register_module_parameter_registration_hook(hook),
+        hooks.register_module_buffer_registration_hook(hook),
+    ):
         yield
 
 

@@ -1,0 +1,124 @@
+"""Make a model again from its manifest and its tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from uqconvert.conversion import build_sampler, seeded_construction
+from uqconvert.errors import UQError, brief
+from uqconvert.files.manifest import Manifest, damaged, decode
+from uqconvert.graph.copying import working_copy
+from uqconvert.graph.heads import resize_head
+from uqconvert.graph.rewriting import join, tensor_at
+from uqconvert.inference.agreement import agree
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.probe import digest
+from uqconvert.inference.state import restore_state
+from uqconvert.libraries.skeleton import AbandonedError, stop_past, watching
+from uqconvert.methods.base import Setup
+
+_ASK_FOR_BASE = "Pass the network that was converted: uq.load(path, base=net), or --arch FILE.py:FACTORY."
+# A file may be smaller than its source, since packing cuts weights away, but not by more than this.
+_LARGEST_SOURCE_RATIO = 64
+_MOST_ADDED_PARTS = 200_000
+
+
+@torch.no_grad()
+def check_value(model: UncertainModel) -> Tensor:
+    with model.evaluating():
+        output = digest(model.sampler.centre(model.probe_inputs())).float()
+    return output.where(output.isfinite(), torch.nan)
+
+
+def restored(text: str, tensors: Mapping[str, Tensor], bases: list[nn.Module]) -> UncertainModel:
+    manifest, check, tolerance = decode(text)
+    stored = sum(tensor.numel() for tensor in tensors.values())
+    try:
+        with seeded_construction(0):
+            model = _rebuilt(manifest, _networks(manifest, bases, _LARGEST_SOURCE_RATIO * stored), stored)
+            restore_state(model, tensors)
+            output = check_value(model)
+    except UQError:
+        raise
+    except AbandonedError as error:
+        raise damaged(f"its manifest asks for a far larger model than its weights ({error})") from error
+    except Exception as error:  # A wrong plan or a wrong base can fail in any way.
+        if bases:
+            raise UQError(
+                f"The file does not fit the given network: {brief(error)}.", _ASK_FOR_BASE
+            ) from error
+        raise damaged(f"its plan does not fit its architecture ({brief(error)})") from error
+    if not agree(output, check, tolerance):
+        raise UQError(
+            "The rebuilt network has the right weights but computes something else, or the file's weights are damaged.",
+            _ASK_FOR_BASE,
+        )
+    return model
+
+
+def _networks(manifest: Manifest, bases: list[nn.Module], limit: int) -> Iterator[nn.Module]:
+    """`bases` holds one network for all, one for each, or one for each that is custom."""
+    architectures = [network.origin.architecture for network in manifest.networks()]
+    custom = [index for index, each in enumerate(architectures) if each.library == "custom"]
+    places = custom if custom and len(bases) in (1, len(custom)) else list(range(len(architectures)))
+    if len(bases) not in (0, 1, len(places)):
+        raise UQError(
+            f"The file holds {len(architectures)} networks, but {len(bases)} were given.",
+            "Give one for each, in order.",
+        )
+    given = dict(zip(places, bases * len(places) if len(bases) == 1 else bases, strict=False))
+    for index, architecture in enumerate(architectures):
+        if index not in given and index in custom:
+            raise UQError(
+                f"The file's architecture, {architecture.name!r:.80}, is not one that a library can build by name.",
+                _ASK_FOR_BASE,
+            )
+        with _NoRandomFills():
+            net = given[index] if index in given else architecture.build(limit)
+        yield working_copy(net).cpu()
+
+
+def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module], stored: int) -> UncertainModel:
+    method, plan = manifest.method, manifest.plan
+    if manifest.parts:
+        sampler = method.compose([_rebuilt(part, networks, stored) for part in manifest.parts], plan)
+    else:
+        net = next(networks).to(manifest.dtype)
+        example = manifest.origin.probe.inputs().to(torch.device("cpu"), manifest.dtype)
+        _check_sizes(manifest, net, stored)
+        # All that a method adds is in the file. Twice that allows for layers that it builds and drops.
+        with watching(stop_past(_MOST_ADDED_PARTS, 2 * stored + sum(p.numel() for p in net.parameters()))):
+            if plan.head is not None:
+                resize_head(net, plan.head)
+            sampler = build_sampler(method, Setup(net, plan, manifest.task, example))
+    model = UncertainModel(
+        sampler, method, manifest.task, plan, manifest.origin, manifest.preprocessing, manifest.class_names
+    )
+    model.record = dict(manifest.record)
+    return model
+
+
+def _check_sizes(manifest: Manifest, net: nn.Module, stored: int) -> None:
+    """The sizes that one allocation could make absurd."""
+    head, wanted = manifest.plan.head, manifest.task.outputs
+    if head is not None:
+        weight = tensor_at(net, join(head.path, "weight"))
+        wanted = max(wanted, head.settings["outputs"] * weight.numel() // max(weight.shape[:2]))
+    if wanted > stored:
+        raise AbandonedError(f"it has {wanted:,} outputs or weights for them")
+
+
+class _NoRandomFills(TorchFunctionMode):
+    """The file's weights replace them, and drawing them takes longer than all the rest of `load`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(func, "__name__", "").endswith(
+            ("normal_", "uniform_")
+        ):
+            target.detach().zero_()
+            return target
+        return func(*args, **(kwargs or {}))
