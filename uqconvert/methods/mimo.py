@@ -114,11 +114,11 @@ class MIMO(Method):
 
     name = "mimo"
     default_start = "all"
-    recipe = Recipe(lr=0.01, epochs=2)
+    recipe = Recipe(lr=0.01, epochs=1)
 
     members: int = option(2, "The number of inputs and of heads.", at_least=2, at_most=MAX_MEMBERS)
     input_repetition: float = option(
-        0.8, "The share of training rows in which all members get the same input.", at_least=0, below=1
+        0.6, "The share of training rows in which all members get the same input.", at_least=0, below=1
     )
     batch_repetition: int = option(
         1, "How many times each example stands in its batch.", at_least=1, at_most=64

@@ -42,7 +42,7 @@ class Snapshot(CombinedMembers):
     """Fine-tune with a learning rate that restarts, and keep the weights each time that it reaches zero."""
 
     name = "snapshot"
-    recipe = Recipe(lr=0.03, epochs=4)
+    recipe = Recipe(lr=0.02, epochs=2)
 
     members: int = option(
         4, "The number of cycles, which share the epochs of --finetune.", at_least=2, at_most=MAX_MEMBERS
