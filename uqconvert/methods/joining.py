@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import seeded_generator
-from uqconvert.inference.sampler import Criterion, Request, Sampler
+from uqconvert.inference.sampler import Criterion, Request
 from uqconvert.methods.stacking import MemberSampler
 from uqconvert.options import options_of
 from uqconvert.tasks.prediction import Draws
@@ -39,7 +39,7 @@ class JoinedSampler(MemberSampler):
     def learners(self) -> list[UncertainModel]:
         return [part for part in self.parts() if part.method.deterministic]
 
-    def train(self, mode: bool = True) -> Sampler:
+    def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for part in self.parts():
             part.train(mode and part in self.learners())
