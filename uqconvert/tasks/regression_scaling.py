@@ -15,8 +15,11 @@ from uqconvert.messages import note, warn
 from uqconvert.tasks.regression_distribution import aligned
 
 _BATCH_SIZE, _ROWS_TRIED = 4096, 4096
-# A random network can explain this much of the variance by luck.
-_LEAST_EXPLAINED = 0.2
+# A network with a constant output explains nothing, give or take this share of the variance.
+_LEAST_EXPLAINED = 0.02
+# Standardising can mend a small bias by chance, so it must cut the error to this share to be chosen.
+_CLEARLY_BETTER = 0.9
+_FEWEST_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ def choose_scaling(mode: str, given: Scaling, data: Data, network: Callable[[Ten
     rows = slice(None, None, math.ceil(len(x) / _ROWS_TRIED))
     candidates = (given, replace(given, table=table), replace(standard, table=given.table), standard)
     errors = {each: each.unexplained(network, x[rows], y[rows].float()) for each in candidates}
+    best = _best_fitting(errors, given, standard)
+    if best != given and len(x) < _FEWEST_ROWS:
+        warn(
+            f"The scaling was estimated from only {len(x)} rows, which may cost accuracy. Use the table that "
+            "the network was trained on, or give its scaling (--mean, --std, --target-mean, --target-std)."
+        )
+    return best
+
+
+def _best_fitting(errors: dict[Scaling, float], given: Scaling, standard: Scaling) -> Scaling:
     best = min(errors, key=lambda each: errors[each])
     if errors[best] > 1 - _LEAST_EXPLAINED:
         note(
@@ -59,19 +72,10 @@ def choose_scaling(mode: str, given: Scaling, data: Data, network: Callable[[Ten
             "untrained. If it is trained, check the order of the columns, or give its scaling."
         )
         return standard
+    if errors[given] < 1 - _LEAST_EXPLAINED and errors[best] > _CLEARLY_BETTER * errors[given]:
+        best = given
     note(f"Chose {best.describe()}, under which the network explains {1 - errors[best]:.0%} of the variance.")
-    if best != given:
-        _warn_if_few_rows(len(x), errors[best])
     return best
-
-
-def _warn_if_few_rows(rows: int, unexplained: float) -> None:
-    """The means of n rows are off by a variance of 1 / n each, which adds to the network's error."""
-    if 4 / rows > unexplained:
-        warn(
-            f"The scaling was estimated from only {rows} rows, which may cost accuracy. Use the table that "
-            "the network was trained on, or give its scaling (--mean, --std, --target-mean, --target-std)."
-        )
 
 
 def table_for(preprocessing: Preprocessing | None, data: Data) -> TablePreprocessing:
