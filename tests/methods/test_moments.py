@@ -286,7 +286,8 @@ def test_models_and_options_that_do_not_fit_are_refused():
         uq.convert(part, "moments", p=0.3)
     with pytest.raises(uq.UQError, match="regression"):
         uq.convert(part, "moments", task="regression")
-    with pytest.raises(uq.UQError, match="cannot propagate"):
-        uq.convert(uq.convert(part, "moments"), "moments")
+    for other in (uq.convert(part, "moments"), uq.convert(net, "batch-ensemble"), uq.convert(net, "swag")):
+        with pytest.raises(uq.UQError, match="cannot propagate"):
+            uq.convert(other, "moments")
     with pytest.raises(uq.UQError, match="one network"):
         uq.convert([net, net], "moments")

@@ -220,6 +220,8 @@ def test_relu_in_pieces_serves_any_layout():
         torch.sort,
         torch.argmax,
         torch.isnan,
+        torch.round,
+        torch.acos,
         torch.bernoulli,
         lambda x: x > 0,
         lambda x: x.long(),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+from uqconvert.errors import UQError
 from uqconvert.messages import warn
 from uqconvert.methods.moments.gaussian import Gaussian
 from uqconvert.methods.moments.propagation import Visitor, module_of
@@ -55,7 +56,10 @@ class Corrections(nn.Module):
             fitted[site] = ratio.item() if 0 < ratio < torch.inf else 1.0
             return fitted[site]
 
-        moment_pass(correcting(factor))
+        if not moment_pass(correcting(factor)).var_.isfinite().all():
+            raise UQError(
+                "The propagated variance is not finite.", "Lower the noise, or start later in the network."
+            )
         self.sites = self.sites.new_tensor(list(fitted))
         self.factors = self.factors.new_tensor(list(fitted.values()))
 

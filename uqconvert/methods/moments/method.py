@@ -14,17 +14,15 @@ from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Plan
 from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.noise import NoiseLayer
-from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.sampler import NetworkSampler, Sampler
 from uqconvert.methods.base import Composition, Handle
 from uqconvert.methods.mc_dropout import MCDropout
-from uqconvert.methods.moments.gaussian import module_rule
 from uqconvert.methods.moments.sampler import MomentSampler
+from uqconvert.methods.moments.substitution import can_propagate
 from uqconvert.options import options_of
 from uqconvert.training.loop import Recipe, Run
 from uqconvert.training.synthesis import can_synthesise, synthesise
 
-_PARTS = ("mc-dropout", "abnn", "vi")
 _NOTE = "Variance corrections: "
 _SYNTHESIS_STEPS, _MOST_SYNTHESISED = 10, 32
 _INPUT_ELEMENTS, _FEWEST_INPUTS, _MOST_INPUTS = 2**17, 4, 128
@@ -100,11 +98,12 @@ def _part(model: UncertainModel) -> UncertainModel:
 
 
 def _check_part(part: UncertainModel, has_options: bool) -> None:
-    unknown = [m for m in part.modules() if isinstance(m, NoiseLayer) and module_rule(m) is None]
-    if part.method.name not in _PARTS or unknown:
+    sampler = part.sampler
+    plain = isinstance(sampler, NetworkSampler) and type(sampler).draws is NetworkSampler.draws
+    if not (plain and can_propagate(sampler.runner)):  # type: ignore[arg-type]
         raise UQError(
             f"moments cannot propagate the noise of this {part.method.name} model.",
-            f"Pass the source, or a model of one of these: {', '.join(_PARTS)}.",
+            "Pass the source, or an mc-dropout, abnn or vi model.",
         )
     if has_options:
         raise UQError(

@@ -13,8 +13,13 @@ from uqconvert.methods.moments.gaussian import POINTWISE, Gaussian, NoRule, Op, 
 FLOOR = 1e-14
 # exp(-18) is below float32's rounding, and still far from the denormal numbers that slow a convolution.
 _LOWEST_EXPONENT = -18.0
-# Without gradients, ReLU works on pieces of this many elements, which stay in the processor's cache.
+# Without gradients, ReLU works on pieces of this many elements a thread, which stay in the cache.
 _PIECE = 2**15
+# Five points cannot find a jump or a pole.
+_JUMPING = frozenset(
+    {"round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "hardshrink", "threshold", "tan", "digamma"}
+    | {"asin", "acos", "acosh", "atanh", "logit", "erfinv", "lgamma"}
+)
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 _OFF_CENTRE = [
     (x.item(), (w / _WEIGHTS.sum()).item()) for x, w in zip(_POINTS, _WEIGHTS, strict=True) if abs(x) > 0.1
@@ -36,7 +41,8 @@ def _rectified_in_pieces(mean: Tensor, var: Tensor) -> Gaussian:
     """`rectified`, with no temporary tensor larger than a piece."""
     new_mean, new_var = torch.empty_like(mean), torch.empty_like(mean)
     order = sorted(range(mean.ndim), key=lambda axis: -new_mean.stride(axis))
-    pieces = (each.permute(order).reshape(-1).split(_PIECE) for each in (mean, var, new_mean, new_var))
+    size = _PIECE * torch.get_num_threads()
+    pieces = (each.permute(order).reshape(-1).split(size) for each in (mean, var, new_mean, new_var))
     floor, half, zero = mean.new_tensor([FLOOR, 0.5, 0]).unbind()
     for m, v, new_m, new_v in zip(*pieces, strict=True):
         width = torch.add(floor, v, alpha=2).sqrt_()
@@ -93,9 +99,11 @@ def square(op: Op, x: Gaussian) -> Gaussian:
 
 
 @rule(POINTWISE, "gelu", "silu", "mish", "sigmoid", "tanh", "softplus", "log_sigmoid", "elu", "selu", "celu")
-@rule("hardswish", "hardsigmoid", "hardtanh", "relu6", "clamp", "clamp_min", "clamp_max", "clip", "threshold")
+@rule("hardswish", "hardsigmoid", "hardtanh", "relu6", "clamp", "clamp_min", "clamp_max", "clip")
 def by_quadrature(op: Op, x: Gaussian, *args: Any, **kwargs: Any) -> Gaussian:
     """Gauss-Hermite quadrature of the op itself. Sums are taken around op(mean), so nothing large cancels."""
+    if op.__name__ in _JUMPING:
+        raise NoRule(op.__name__)
     if gaussians_in((args, kwargs)):
         raise NoRule(f"{op.__name__} with variance in more than its first argument")
     centre, deviation = op(x.mean_, *args, **kwargs), x.var_.clamp_min(1e-30).sqrt()
