@@ -64,7 +64,7 @@ def open_unlabelled(model: UncertainModel, data: Any) -> Data:
     """For unfamiliar inputs, whose folders name no class of the model's."""
     if isinstance(data, str | PathLike) and Path(data).is_dir():
         images = Path(data) / "images"
-        data = find_images([images if images.is_dir() else data])
+        data = find_images([images if images.is_dir() else Path(data)])
     return open_for(model, data, "test")
 
 

@@ -373,8 +373,8 @@ class Regression(Task):
             return f"the scale of the {self.head} head"
         like = torch.empty(0, 0, dtype=torch.float64)
         stds = self._typical_noise(like) * self._by_target(self.noise_factor, 1.0, like)
-        stds = (stds * self._by_target(self.target_std, 1.0, like)).tolist()
-        return "tau = " + ", ".join(f"{std**-2:.4g}" for std in stds[:8]) + ", ..." * (len(stds) > 8)
+        taus = (stds * self._by_target(self.target_std, 1.0, like)) ** -2
+        return "tau = " + ", ".join(f"{tau:.4g}" for tau in taus[:8].tolist()) + ", ..." * (len(taus) > 8)
 
     def uncalibrated(self) -> Self:
         return replace(self, noise_factor=())

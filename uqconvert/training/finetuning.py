@@ -150,7 +150,8 @@ def _evidence(model: UncertainModel, train: Data | None, val: Data | None) -> Ev
     train = train if train is not None and train.labelled else None
     data = val or train
     draws = None if data is None else partial(hold_draws, model, data, _EXAMPLES_FOR_TASK)
-    rates = [layer.p for layer in model.modules() if isinstance(layer, NoiseLayer) and hasattr(layer, "p")]
+    noise_layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, NoiseLayer)]
+    rates = [layer.p for layer in noise_layers if hasattr(layer, "p")]
     return Evidence(draws, val is not None, None if train is None else train.size, fmean(rates or [0.0]))
 
 
