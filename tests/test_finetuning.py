@@ -42,10 +42,13 @@ def test_training_lowers_the_loss():
     assert scores["model"]["nll"] < scores["source"]["nll"] - 0.2
 
 
-def test_norm_statistics_stay_frozen_on_little_data():
-    for size, frozen in ((64, True), (1200, False)):
-        model = tuned(labelled(NET, (6,), size), epochs=1, batch_size=64)
-        assert (model.sampler.variations[0].running_mean == NET[1].running_mean).all() == frozen
+@pytest.mark.parametrize(("size", "shift", "frozen"), [(64, 5, True), (1200, 5, False), (1200, 0, True)])
+def test_norm_statistics_adapt_only_to_enough_data_that_they_fit_badly(size, shift, frozen):
+    net = copy.deepcopy(NET)
+    net[6].weight.data.mul_(20)
+    x = batch((6,), size)
+    model = tuned((x + shift, net(x).argmax(1)), net, epochs=1, batch_size=64)
+    assert (model.sampler.variations[0].running_mean == NET[1].running_mean).all() == frozen
 
 
 def test_a_nan_loss_stops_the_run_and_leaves_the_model_as_it_was():

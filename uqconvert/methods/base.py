@@ -124,6 +124,10 @@ class Method(ABC):
         """The defaults for fine-tuning this model."""
         return self.recipe
 
+    def needs_new_statistics(self) -> bool:
+        """Whether training changes what the norms see so much that the source's statistics cannot serve."""
+        return False
+
     def fit(self, model: UncertainModel, run: Run) -> None:
         run.train()
 

@@ -100,6 +100,9 @@ class Ensemble(CombinedMembers):
         groups = super().param_groups(model, lr)
         return [group | {"lr": lr * _FRESH_RATE} for group in groups] if "init" in self.diversity else groups
 
+    def needs_new_statistics(self) -> bool:
+        return bool({"init", "features"} & set(self.diversity))
+
     def fit(self, model: UncertainModel, run: Run) -> None:
         # Distilled from one teacher, the members would only come to agree.
         require_labels(run.data, "ensemble")

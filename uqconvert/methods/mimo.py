@@ -141,6 +141,9 @@ class MIMO(Method):
         )
         return Plan(edits, notes=("The members are the same until a fine-tune, which should be long.",))
 
+    def needs_new_statistics(self) -> bool:
+        return True
+
     def lacks_spread_until_trained(self) -> bool:
         return True
 

@@ -21,17 +21,16 @@ from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import resolve_device, resolve_precision
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import NoiseLayer
-from uqconvert.inference.sampler import NetworkSampler, Sampler
+from uqconvert.inference.sampler import NetworkSampler
 from uqconvert.inference.state import copy_of_state, restore_state
 from uqconvert.messages import note
 from uqconvert.options import check_range
 from uqconvert.tasks.base import Evidence, Task
 from uqconvert.training.loop import Recipe, Run, diverged
 from uqconvert.training.resuming import Journal
+from uqconvert.training.statistics import freeze_statistics, should_freeze
 from uqconvert.training.synthesis import synthesise
 
-# With less than this, the data's norm statistics are worse than the source's.
-_FEWEST_EXAMPLES, _FEWEST_PER_CLASS, _SMALLEST_BATCH = 1000, 10, 16
 # An epoch on synthesised inputs is this many steps on batches of this size.
 _SYNTHETIC_STEPS, _SYNTHETIC_BATCH = 9, 8
 _EXAMPLES_FOR_TASK = 4096
@@ -85,30 +84,17 @@ def finetune(
         if data is None:
             data, recipe = (
                 _synthetic_data(model, recipe, seed, progress),
-                replace(recipe, batch_size=_SYNTHETIC_BATCH),
+                replace(recipe, batch_size=_SYNTHETIC_BATCH, adapts_statistics=False),
             )
         identity = (
             _identity(model, before, data, recipe, seed, augment, patience, precision) if checkpoint else ""
         )
         journal = Journal(model, Path(checkpoint) if checkpoint else None, identity, resume)
         teacher = _teacher(model, data, recipe)
-        _freeze_statistics(
-            model, not recipe.adapts_statistics or train is None or _is_little(model, data, recipe)
-        )
+        dtype = resolve_precision(precision, place)
         _fit(
             Run(
-                model,
-                data,
-                held,
-                recipe,
-                seed,
-                augment,
-                workers,
-                resolve_precision(precision, place),
-                patience,
-                teacher,
-                journal,
-                progress,
+                model, data, held, recipe, seed, augment, workers, dtype, patience, teacher, journal, progress
             )
         )
     except BaseException:
@@ -116,7 +102,7 @@ def finetune(
         model.task, model.preprocessing = task, preprocessing
         raise
     finally:
-        _freeze_statistics(model, False)
+        freeze_statistics(model, False)
         model.eval().to(home)
     model.record |= {"data_free": train is None, "calibrated": False, "untrained_head": False}
     return model
@@ -126,6 +112,7 @@ def _fit(run: Run) -> None:
     model = run.model
     with model.noise_off():
         model.task.before_training(_evidence(model, run.data, run.val))
+    freeze_statistics(model, should_freeze(run))
     model.method.fit(model, run)
     model.eval()
     if not all(tensor.isfinite().all() for tensor in model.parameters()):
@@ -202,21 +189,6 @@ def _teacher(model: UncertainModel, data: Data, recipe: Recipe) -> Callable[[Inp
     net = model.source_net()
     teacher = copy.deepcopy(model.sampler) if net is None else NetworkSampler(net).eval()
     return torch.no_grad()(lambda inputs: teacher.centre(inputs, plain=False))
-
-
-def _is_little(model: UncertainModel, data: Data, recipe: Recipe) -> bool:
-    fewest = max(_FEWEST_EXAMPLES, _FEWEST_PER_CLASS * model.task.outputs)
-    size, batches = data.size, data.batch_count(recipe.batch_size)
-    little = size is None or batches is None or size < fewest or size / batches < _SMALLEST_BATCH - 1
-    if little and model.sampler.adapting_norms:
-        note("With little data or small batches, the norm statistics stay frozen.")
-    return little
-
-
-def _freeze_statistics(model: UncertainModel, frozen: bool) -> None:
-    for sampler in model.modules():
-        if isinstance(sampler, Sampler):
-            sampler.statistics_frozen = frozen
 
 
 def _identity(model: UncertainModel, state: dict[str, Tensor], data: Data, *settings: Any) -> str:
