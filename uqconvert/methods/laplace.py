@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
-from uqconvert.evaluation.calibration import choose_noise
+from uqconvert.evaluation.calibration import held_nll, hold_draws
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
@@ -42,8 +42,8 @@ from uqconvert.training.loop import Recipe, Run
 
 _CLOSED_FORM_DRAWS, _DENSE_DRAWS = 64, 16
 _PRECISIONS = (1e-6, 1e8)
-# Validation data chooses among these multiples of the prior's standard deviation by marginal likelihood.
-_WIDENINGS = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4, 16)
+# Validation data chooses among these multiples of the likeliest prior precision.
+_FACTORS = (1000, 100, 10, 3, 1, 0.3, 0.1, 0.01)
 _LARGEST_FACTOR = 16384
 _HESSIAN_ELEMENTS = 2**23
 
@@ -198,10 +198,10 @@ class Laplace(MethodWithoutTraining):
 
     structure: Literal["kronecker", "diagonal"] = option("kronecker", "The form of the Hessian.")
     prior_precision: float | None = option(
-        None, "The prior's precision. Default: by marginal likelihood, or chosen on --val.", above=0
+        None, "The prior's precision. Default: fitted, as --prior-from says.", above=0
     )
-    prior_from: Literal["validation", "evidence"] = option(
-        "validation", "With evidence, the marginal likelihood sets the prior even if there is --val."
+    prior_from: Literal["evidence", "validation"] = option(
+        "evidence", "Set the prior by marginal likelihood, or by the NLL on --val."
     )
 
     def plan(self, survey: Survey, region: Region) -> Plan:
@@ -241,9 +241,16 @@ class Laplace(MethodWithoutTraining):
             note(f"The marginal likelihood is highest at a prior precision of {likeliest:.4g}.")
 
     def tune(self, model: UncertainModel, val: Data) -> None:
+        """By the NLL with no temperature, which could stand in for the probit at any prior."""
+
+        def nll(precision: float) -> float:
+            _set_prior(model, precision)
+            return held_nll(model.task.uncalibrated(), hold_draws(model, val))
+
         if self.prior_precision is None and self.prior_from == "validation":
-            stds = [factor / math.sqrt(model.record["likeliest_prior_precision"]) for factor in _WIDENINGS]
-            choose_noise(model, val, "prior_std", stds, lambda std: _set_prior(model, std**-2))
+            best = min((f * model.record["likeliest_prior_precision"] for f in _FACTORS), key=nll)
+            _set_prior(model, best)
+            note(f"Chose a prior precision of {best:.4g} by validation NLL.")
 
 
 def _set_prior(model: UncertainModel, precision: float) -> None:

@@ -39,7 +39,7 @@ class MCBN(MethodWithoutTraining):
     """Give each member the BatchNorm statistics of one training batch. A smaller --batch-size is more noise."""
 
     name = "mcbn"
-    recipe = Recipe(epochs=1, batch_size=32, trains=False)
+    recipe = Recipe(epochs=1, trains=False)
 
     members: int = option(16, "The number of batches, and so of draws.", at_least=2, at_most=MAX_MEMBERS)
 

@@ -29,12 +29,10 @@ class LowRankWeights(GaussianWeights):
     snapshots: Tensor
     snapshot_due: Tensor
 
-    def __init__(
-        self, net: nn.Module, names: Sequence[str], norms: Sequence[str], scale: float, rank: int
-    ) -> None:
-        super().__init__(net, names, norms, scale)
+    def __init__(self, net: nn.Module, names: Sequence[str], norms: Sequence[str], rank: int) -> None:
+        super().__init__(net, names, norms)
         self.rank = rank
-        self.columns = WideBuffers(mean.new_zeros(rank, *mean.shape) for mean in self.mean.all())
+        self.columns = WideBuffers(mean.new_zeros(rank, mean.numel()) for mean in self.mean.all())
         for name in ("snapshots", "snapshot_due"):
             self.register_buffer(name, torch.zeros_like(self.steps))
 
@@ -46,7 +44,7 @@ class LowRankWeights(GaussianWeights):
             noise("low rank", (self.rank,)) / (self.snapshots.clamp(max=self.rank) - 1).clamp_min(1).sqrt()
         )
         with torch.autocast(diagonal.device.type, enabled=False):
-            return (diagonal + torch.tensordot(shares, self.columns[index], 1)) / math.sqrt(2)
+            return (diagonal + (shares @ self.columns[index]).view(diagonal.shape)) / math.sqrt(2)
 
     def add(self, weights: Sequence[Tensor]) -> None:
         """Welford's update, which does not cancel as E[w^2] - E[w]^2 does. The start counts as an iterate."""
@@ -60,7 +58,9 @@ class LowRankWeights(GaussianWeights):
         if self.rank and step >= self.snapshot_due:
             torch._foreach_mul_(gaps, 1 - share)
             row = int(self.snapshots) % self.rank
-            torch._foreach_copy_([columns[row] for columns in self.columns.all()], gaps)
+            torch._foreach_copy_(
+                [columns[row] for columns in self.columns.all()], [gap.flatten() for gap in gaps]
+            )
             self.snapshots += 1
             self.snapshot_due.fill_(next_snapshot(step, self.rank))
 
@@ -83,7 +83,7 @@ class SWAG(GaussianMethod):
 
     name = "swag"
     recipe = Recipe(lr=0.01, epochs=1)
-    scales = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
+    default_share, shares = 0.05, (0.008, 0.025, 0.05, 0.1, 0.2)
 
     rank: int = option(
         8,
@@ -93,7 +93,7 @@ class SWAG(GaussianMethod):
     )
 
     def gaussian(self, net: nn.Module, names: Sequence[str], norms: Sequence[str]) -> GaussianWeights:
-        return LowRankWeights(net, names, norms, self.scale or 1.0, self.rank)
+        return LowRankWeights(net, names, norms, self.rank)
 
     def train(self, run: Run) -> None:
         run.train(schedule=lambda done: 1.0)

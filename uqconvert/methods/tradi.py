@@ -99,8 +99,8 @@ class TRADI(GaussianMethod):
     """
 
     name = "tradi"
-    recipe = Recipe(lr=0.005, epochs=1)
-    scales = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
+    recipe = Recipe(lr=0.002, epochs=1)
+    default_share, shares = 0.15, (0.01, 0.05, 0.15, 0.25, 0.4)
 
     covariance: Literal["diagonal", "random-features"] = option(
         "diagonal", "Draw each weight on its own, or correlate the weights of a layer that have close values."
@@ -108,7 +108,7 @@ class TRADI(GaussianMethod):
 
     def gaussian(self, net: nn.Module, names: Sequence[str], norms: Sequence[str]) -> GaussianWeights:
         kind = IndependentWeights if self.covariance == "diagonal" else CorrelatedWeights
-        return kind(net, names, norms, self.scale or 1.0)
+        return kind(net, names, norms)
 
     def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
         sampler = sampler_of(model)

@@ -20,9 +20,11 @@ from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.methods.base import Handle, Setup
+from uqconvert.methods.members import with_own_rate
+from uqconvert.methods.posterior.buffers import typical_size
 from uqconvert.methods.posterior.coverage import covered_names, tensors_at, weights_plan
 from uqconvert.methods.posterior.following import Follower
-from uqconvert.methods.posterior.priors import MethodWithPrior, Prior, examples_in, known_size, typical_size
+from uqconvert.methods.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run
 
@@ -147,11 +149,8 @@ class VI(MethodWithPrior):
             sampler.examples = self.dataset_size
 
     def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
-        rho = list(_sampler_of(model).weights.rho)
-        groups, own = super().param_groups(model, lr), set(rho)
-        groups = [group | {"params": [p for p in group["params"] if p not in own]} for group in groups]
         rate = max(min(lr * _RHO_RATE_FACTOR, _HIGHEST_RHO_RATE), lr)
-        return [*(g for g in groups if g["params"]), {"params": rho, "lr": rate, "weight_decay": 0.0}]
+        return with_own_rate(super().param_groups(model, lr), [_sampler_of(model).weights], rate)
 
     def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
         sampler = _sampler_of(model)

@@ -145,7 +145,7 @@ class HMC(MethodWithPrior, MethodWithoutTraining):
         operations *= passes * self.chains * (self.warmup + self.draws)
         if operations > self.max_tflop * 1e12:
             raise UQError(
-                f"This hmc run needs about {operations / 1e12:,.3g} TFLOP, or {operations / _CPU_FLOPS / 3600:,.2g} "
+                f"This hmc run needs about {_rounded(operations / 1e12)} TFLOP, or {_rounded(operations / _CPU_FLOPS / 3600)} "
                 f"hours on a small CPU. The limit is {self.max_tflop:g} TFLOP.",
                 "Use start='head', less data or fewer draws; use laplace or sgmcmc; or raise max_tflop.",
             )
@@ -154,6 +154,10 @@ class HMC(MethodWithPrior, MethodWithoutTraining):
                 f"This hmc run would hold about {math.ceil(stored / 2**30)} GiB of data in memory.",
                 "Use less data, or laplace or sgmcmc, which stream it.",
             )
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.2g}" if value < 10 else f"{value:,.0f}"
 
 
 def _parts_of(model: UncertainModel) -> tuple[StoredSampler, Prior, str | None]:

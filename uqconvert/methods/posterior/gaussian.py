@@ -1,7 +1,8 @@
 """A Gaussian over weights that is fitted by following an optimizer, as in TRADI and SWAG."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -9,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from uqconvert.data.sources import Data
+from uqconvert.data.sources import Batch, Data
 from uqconvert.evaluation.calibration import choose_noise
 from uqconvert.evaluation.scoring import batch_size_for
 from uqconvert.graph.inputs import Inputs
@@ -24,7 +25,7 @@ from uqconvert.inference.sampler import NetworkSampler, Request, Sampler
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.messages import warn
 from uqconvert.methods.base import Method, Setup, usable
-from uqconvert.methods.posterior.buffers import WideBuffers
+from uqconvert.methods.posterior.buffers import WideBuffers, typical_size
 from uqconvert.methods.posterior.coverage import covered_names, tensors_at, weights_plan
 from uqconvert.methods.posterior.statistics import RefreshInputs, Tensors, matched_statistics, statistic_names
 from uqconvert.methods.posterior.stored import Samples
@@ -40,27 +41,34 @@ Noise = Callable[[str, Sequence[int]], Tensor]
 class GaussianWeights(Variation):
     """Draws mean + scale * deviation. Training runs on the network's own weights.
 
-    With `norms`, the draws are fixed by `seed`, and `statistics` has a set for each and a last one for the mean.
+    With `norms` the draws are fixed by `seed`, and `statistics` has a set for each, then one for the mean.
+    `scale` and `statistics` are up to date while `settled_at` equals `steps`.
     """
 
     steps: Tensor
-    refreshed_at: Tensor
+    settled_at: Tensor
     seed: Tensor
 
-    def __init__(self, net: nn.Module, names: Sequence[str], norms: Sequence[str], scale: float) -> None:
+    def __init__(self, net: nn.Module, names: Sequence[str], norms: Sequence[str]) -> None:
         super().__init__()
         self.covered, self.norms = list(names), list(norms)
         weights = tensors_at(net, names)
         self.mean = WideBuffers(weights)
         self.variance = WideBuffers(map(torch.zeros_like, weights))
-        self._scale = WideBuffers([torch.tensor(scale, device=weights[0].device)])
+        self.factor = WideBuffers([weights[0].new_ones(())])
         self.statistics = Samples(net, statistic_names(norms))
-        for name in ("steps", "refreshed_at", "seed"):
+        for name in ("steps", "settled_at", "seed"):
             self.register_buffer(name, torch.tensor(0, device=weights[0].device))
 
     @property
     def scale(self) -> Tensor:
-        return self._scale[0]
+        return self.factor[0]
+
+    def scale_for(self, share: float) -> float:
+        """The scale at which the noise is, on average, this share of its tensor's typical weight."""
+        means, variances = self.mean.all(), self.variance.all()
+        total = sum((v.sum() / typical_size(m) ** 2).item() for m, v in zip(means, variances, strict=True))
+        return share / math.sqrt(total / sum(mean.numel() for mean in means)) if total > 0 else 1.0
 
     @abstractmethod
     def deviation(self, index: int, noise: Noise) -> Tensor:
@@ -109,8 +117,11 @@ class GaussianWeights(Variation):
 class GaussianSampler(NetworkSampler):
     """Keeps the latest training inputs, so that the draws' statistics can follow a user's own loop."""
 
-    def __init__(self, net: nn.Module, gaussian: GaussianWeights, draws: int) -> None:
-        super().__init__(net, [gaussian], samples=draws, limit=draws if gaussian.norms else None)
+    def __init__(self, net: nn.Module, gaussian: GaussianWeights, method: "GaussianMethod") -> None:
+        super().__init__(
+            net, [gaussian], samples=method.members, limit=method.members if gaussian.norms else None
+        )
+        self.given_scale, self.default_share = method.scale, method.default_share
         self.recent = RefreshInputs()
 
     @property
@@ -136,42 +147,54 @@ class GaussianSampler(NetworkSampler):
         return super().centre(inputs, plain)
 
     def _catch_up(self) -> None:
-        gaussian = self.gaussian
-        if gaussian.norms and not self.net.training and gaussian.refreshed_at != gaussian.steps:
-            self.refresh(self.recent)
+        if not self.net.training and self.gaussian.settled_at != self.gaussian.steps:
+            self.settle(self.recent)
 
-    def refresh(self, inputs: RefreshInputs) -> None:
-        """Give each draw, and the mean, statistics that fit its weights."""
-        gaussian, net = self.gaussian, self.net
-        like = tensor_at(net, gaussian.covered[0])
-        weights = [partial(gaussian.drawn, net, Draw(index, 0, 0)) for index in range(self.count(None))]
-        weights.append(partial(gaussian.means, net))
-        with self.runner.lock, torch.inference_mode(False), torch.autocast(like.device.type, enabled=False):
-            if batches := inputs.usable(like):
-                sets = matched_statistics(net, gaussian.norms, gaussian.covered, weights, batches)
-            else:
-                sets = []
-                warn(
-                    "With no inputs at hand, all draws share the running statistics. uq.calibrate gives each its own."
-                )
+    @torch.no_grad()
+    def settle(self, inputs: RefreshInputs, scale: float | None = None) -> None:
+        """Set the scale, and give each draw the statistics that go with it."""
+        gaussian = self.gaussian
+        with (
+            self.runner.lock,
+            torch.inference_mode(False),
+            torch.autocast(gaussian.scale.device.type, enabled=False),
+        ):
+            gaussian.scale.fill_(scale or self.given_scale or gaussian.scale_for(self.default_share))
+            sets = self._statistics(inputs) if gaussian.norms else []
             gaussian.statistics.clear()
             for index, tensors in enumerate(sets):
                 gaussian.statistics.store(index, tensors)
-            gaussian.refreshed_at.copy_(gaussian.steps)
+            gaussian.settled_at.copy_(gaussian.steps)
+
+    def _statistics(self, inputs: RefreshInputs) -> list[Tensors]:
+        gaussian, net = self.gaussian, self.net
+        batches = inputs.usable(tensor_at(net, gaussian.covered[0]))
+        if not batches:
+            warn(
+                "No inputs are at hand, so the draws share BatchNorm statistics until uq.calibrate is called."
+            )
+            return []
+        weights = [partial(gaussian.drawn, net, Draw(index, 0, 0)) for index in range(self.count(None))]
+        weights.append(partial(gaussian.means, net))
+        return matched_statistics(net, gaussian.norms, gaussian.covered, weights, batches)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GaussianMethod(Method):
-    """`scales` are the values that validation data chooses from."""
+    """The tracked spread goes with the learning rate, so the scale is set by the noise that results, as a
+    share of the weights: `default_share`, or the one of `shares` that validation data chooses."""
 
-    scales: ClassVar[tuple[float, ...]]
-    how_to_fit = "Call uq.finetune(model, data) (--data and --finetune), or model.attach(optimizer) before your own loop."
+    default_share: ClassVar[float]
+    shares: ClassVar[tuple[float, ...]]
+    how_to_fit = "Call uq.finetune(model, data) (--finetune), or model.attach(optimizer) in your own loop."
 
     members: int = option(
         8, "The number of draws. With BatchNorm they are fixed by the fit.", at_least=2, at_most=MAX_MEMBERS
     )
     scale: float | None = option(
-        None, "A factor on the standard deviation of the weights. Default: 1, or chosen on --val.", above=0
+        None,
+        "A factor on the tracked standard deviations. Default: by the size of the weights, or on --val.",
+        above=0,
     )
 
     @abstractmethod
@@ -194,7 +217,7 @@ class GaussianMethod(Method):
         setup.train_region()
         norms = [edit.path for edit in setup.plan.edits if edit.action == _OWN_STATISTICS]
         gaussian = self.gaussian(setup.net, covered_names(setup.plan), norms)
-        sampler = GaussianSampler(setup.net, gaussian, self.members)
+        sampler = GaussianSampler(setup.net, gaussian, self)
         sampler.adapting_norms = [module_at(setup.net, path) for path in norms]
         return sampler
 
@@ -206,26 +229,24 @@ class GaussianMethod(Method):
         sampler.gaussian.seed.fill_(run.seed % 2**62)
         self.train(run)
         sampler.recent = RefreshInputs()
-        if sampler.gaussian.norms:
-            batches = run.batches("statistics", augment=run.augment)
-            sampler.refresh(RefreshInputs.first_of(model.inputs(x) for x, _ in batches))
+        sampler.settle(_refresh_inputs(model, run.batches("statistics", augment=run.augment)))
+        model.record["scale"] = sampler.gaussian.scale.item()
 
     def tune(self, model: UncertainModel, val: Data) -> None:
         sampler = sampler_of(model)
-        inputs = RefreshInputs.first_of(
-            model.inputs(x) for x, _ in val.batches(batch_size_for(model), shuffle=True)
-        )
-
-        def set_scale(scale: float) -> None:
-            sampler.gaussian.scale.fill_(scale)
-            if sampler.gaussian.norms:
-                sampler.refresh(inputs)
-
+        inputs = _refresh_inputs(model, val.batches(batch_size_for(model), shuffle=True))
         with model.evaluating():
             if self.scale is None:
-                choose_noise(model, val, "scale", self.scales, set_scale)
-            elif not sampler.gaussian.statistics.count:
-                set_scale(self.scale)
+                scales = [sampler.gaussian.scale_for(share) for share in self.shares]
+                choose_noise(model, val, "scale", scales, partial(sampler.settle, inputs))
+            elif (
+                not sampler.gaussian.statistics.count or sampler.gaussian.settled_at != sampler.gaussian.steps
+            ):
+                sampler.settle(inputs)
+
+
+def _refresh_inputs(model: UncertainModel, batches: Iterable[Batch]) -> RefreshInputs:
+    return RefreshInputs.first_of(model.inputs(x) for x, _ in batches)
 
 
 def sampler_of(model: UncertainModel) -> GaussianSampler:

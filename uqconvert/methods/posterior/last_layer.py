@@ -65,10 +65,12 @@ def features_and_outputs(
     def keep(layer: nn.Module, args: Any, kwargs: Any) -> None:
         seen.append(next(iter(args or kwargs.values())))
 
-    with sampler.runner.lock, layer.register_forward_pre_hook(keep, with_kwargs=True):
-        outputs = sampler.centre(inputs, plain)
-    with torch.autocast(outputs.device.type, enabled=False):
-        return _feature_rows(layer, seen[-1].to(torch.promote_types(seen[-1].dtype, torch.float32))), outputs
+    with sampler.runner.lock:
+        with layer.register_forward_pre_hook(keep, with_kwargs=True):
+            outputs = sampler.centre(inputs, plain)
+        with torch.autocast(outputs.device.type, enabled=False):
+            x = seen[-1].to(torch.promote_types(seen[-1].dtype, torch.float32))
+            return _feature_rows(layer, x), outputs
 
 
 def _feature_rows(layer: nn.Module, x: Tensor) -> Tensor:

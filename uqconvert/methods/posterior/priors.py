@@ -10,18 +10,12 @@ from torch import Tensor, nn
 from uqconvert.errors import UQError
 from uqconvert.graph.rewriting import is_within
 from uqconvert.methods.base import Method, Setup
-from uqconvert.methods.posterior.buffers import WideBuffers, widened
+from uqconvert.methods.posterior.buffers import WideBuffers, typical_size
 from uqconvert.methods.posterior.coverage import covered_names, tensors_at
 from uqconvert.options import option
 from uqconvert.training.loop import Run
 
 _NEW_HEAD_STD = 1.0
-
-
-def typical_size(weights: Tensor) -> Tensor:
-    """The root mean square, with a floor for tensors that are all zero."""
-    fan_in = weights[0].numel() if weights.ndim else 1
-    return widened(weights).square().mean().sqrt().clamp_min(0.1 / max(fan_in, 100) ** 0.5)
 
 
 class Prior(nn.Module):

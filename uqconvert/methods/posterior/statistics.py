@@ -90,7 +90,8 @@ def matched_statistics(
     weights: Sequence[Callable[[], Tensors]],
     batches: Sequence[Inputs],
 ) -> list[Tensors]:
-    """Running statistics for each of `weights`, under which each norm puts out what it does for the network's own.
+    """For each of `weights`, running statistics that give every norm's output the mean and variance that
+    it has under the network's own weights.
 
     Only the change between two sets of weights is measured, on the same inputs. So a few inputs are enough,
     and they need not be the training set's.

@@ -1,7 +1,7 @@
 """A posterior that is a set of samples."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -19,6 +19,10 @@ class Samples(WeightSets):
             if prefix + name in state:
                 setattr(self, name, buffer.new_empty(state[prefix + name].shape))
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Flat, since `to(memory_format=torch.channels_last)` fails on a stack of kernels.
+        return super()._apply(lambda sets: fn(sets.flatten()).view(sets.shape), recurse)
 
 
 class StoredSampler(NetworkSampler):
