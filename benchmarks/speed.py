@@ -25,7 +25,7 @@ def with_peer_abnn(net: nn.Module) -> nn.Module:
     net = copy.deepcopy(net)
     for path, norm in list(net.named_modules()):
         if isinstance(norm, nn.BatchNorm2d):
-            layer = BatchNormAdapter2d(norm.num_features, alpha=0.03)
+            layer = BatchNormAdapter2d(norm.num_features, alpha=0.02)
             layer.load_state_dict(norm.state_dict(), strict=False)
             net.set_submodule(path, layer)
     return net.eval()

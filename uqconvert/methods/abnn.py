@@ -102,7 +102,7 @@ class ABNN(Method):
 
     name = "abnn"
     default_start = "all"
-    recipe = Recipe(lr=0.005, epochs=5, data_free=True)
+    recipe = Recipe(lr=0.005, epochs=2, data_free=True)
 
     modes: int = option(
         3,
@@ -110,7 +110,7 @@ class ABNN(Method):
         at_least=1,
         at_most=MAX_MEMBERS,
     )
-    alpha: float = option(0.03, "The standard deviation of the noise.", at_least=0)
+    alpha: float = option(0.02, "The standard deviation of the noise.", at_least=0)
     noise: Literal["channel", "element"] = option(
         "channel", "One value for each channel, or for each element."
     )
