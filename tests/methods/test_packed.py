@@ -60,7 +60,7 @@ def shuffled(net, x):
 
 def tokens(net, x):
     y = net.b(F.gelu(net.a(x.flatten(2).transpose(1, 2))))
-    return y.permute(0, 2, 1).reshape(x.shape)
+    return y.permute(0, 2, 1).reshape(x.shape[:1] + (-1,) + x.shape[2:])  # noqa: RUF005
 
 
 def partial(net, x):
@@ -237,6 +237,13 @@ def test_an_excluded_layer_is_shared_and_stays_frozen():
     model = convert(source, exclude="a.0")
     assert_members_match(model, source, batch(IMAGE))
     assert not model.sampler.net.inner.a[0].weight.requires_grad
+
+
+def test_a_parameter_that_is_read_directly_is_shared_and_listed():
+    source = Net(lambda net, x: x + net.a(x) * net.scale.weight[:, None, None], a=conv(), scale=nn.PReLU(16))
+    model = convert(filled(source))
+    assert_members_match(model, source, batch(IMAGE))
+    assert [skip.path for skip in model.plan.skips] == ["scale"] and not model.plan.exact
 
 
 def test_channels_are_dealt_by_importance():

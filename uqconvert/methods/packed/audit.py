@@ -38,8 +38,9 @@ def _with_zeros(net: PackedNetwork, member: int) -> nn.Module:
             weight = outputs_first(layer, layer.get_parameter("weight"))
             rows, columns = (ids.unflatten(0, (-1, cut.groups))[member] for ids in (cut.rows, cut.columns))
             mask = torch.zeros_like(weight)
-            mask[rows[:, :, None], columns[:, None, :] % weight.shape[1]] = 1
-            layer.get_parameter("weight").copy_(outputs_first(layer, weight * mask))
+            for block_rows, block_columns in zip(rows, columns % weight.shape[1], strict=True):
+                mask[block_rows] = torch.zeros_like(mask[0]).index_fill(0, block_columns.to(mask.device), 1)
+            layer.weight = nn.Parameter(outputs_first(layer, weight * mask), requires_grad=False)
     return source
 
 

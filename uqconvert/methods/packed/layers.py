@@ -64,9 +64,9 @@ class Cut:
         return kept | {"groups": self.groups, "first": self.first}
 
     @classmethod
-    def from_json(cls, settings: dict[str, Any], layer: nn.Module) -> "Cut":
+    def from_json(cls, settings: dict[str, Any], layer: nn.Module, members: int) -> "Cut":
         def mask(rows: list[str], width: int) -> np.ndarray:
-            bits = np.array([np.frombuffer(bytes.fromhex(row), np.uint8) for row in rows])
+            bits = np.array([np.frombuffer(bytes.fromhex(rows[m]), np.uint8) for m in range(members)])
             return np.unpackbits(bits, axis=1, count=width).astype(bool)
 
         inputs, outputs = map(mask, (settings["inputs"], settings["outputs"]), widths(layer))
@@ -107,10 +107,8 @@ class GroupedLinear(Leaf):
                 return self.forward(input.to(self.weight.dtype))
         rows = input.reshape(-1, self.groups, input.shape[-1] // self.groups).transpose(0, 1)
         weight = self.weight.unflatten(0, (self.groups, -1)).mT
-        if self.bias is None:
-            output = torch.bmm(rows, weight)
-        else:
-            output = torch.baddbmm(self.bias.view(self.groups, 1, -1), rows, weight)
+        bias = None if self.bias is None else self.bias.view(self.groups, 1, -1)
+        output = torch.bmm(rows, weight) if bias is None else torch.baddbmm(bias, rows, weight)
         return output.transpose(0, 1).reshape(*input.shape[:-1], len(self.weight))
 
     def extra_repr(self) -> str:
@@ -127,7 +125,9 @@ def outputs_first(layer: nn.Module, weight: Tensor) -> Tensor:
 def kept_weights(layer: nn.Module, cut: Cut) -> Tensor:
     """[blocks, outputs, inputs, ...]"""
     weight = outputs_first(layer, layer.get_parameter("weight").detach())
-    return weight[cut.rows[:, :, None], cut.columns[:, None, :] % weight.shape[1]]
+    blocks, columns = weight[cut.rows], cut.columns.to(weight.device) % weight.shape[1]
+    index = columns.view(len(columns), 1, -1, *[1] * (weight.ndim - 2))
+    return blocks.gather(2, index.expand(-1, blocks.shape[1], -1, *weight.shape[2:]))
 
 
 def packed_layer(layer: nn.Module, cut: Cut, head: bool) -> nn.Module:

@@ -66,6 +66,8 @@ class Packed(Method):
         notes = [audit(sampler.net, model.probe_inputs())]
         if not model.plan.exact:
             notes.append("It needs a fine-tune, and the more layers are cut, the more accuracy is at stake.")
+        if sampler.identical:
+            notes.append("The members are identical until a fine-tune sets them apart.")
         model.plan = replace(model.plan, notes=(*model.plan.notes, *notes))
 
     def fit(self, model: UncertainModel, run: Run) -> None:

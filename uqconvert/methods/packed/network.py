@@ -53,7 +53,7 @@ class PackedNetwork(Wrapper):
         for edit in plan.edits:
             layer = self.blueprint.replaced[edit.path]
             if edit.settings:
-                cut = self.blueprint.cuts[edit.path] = Cut.from_json(edit.settings, layer)
+                cut = self.blueprint.cuts[edit.path] = Cut.from_json(edit.settings, layer, members)
                 packed = packed_layer(layer, cut, edit.settings["head"])
             else:
                 packed = nn.ModuleList(copy.deepcopy(layer) for _ in range(members))
@@ -63,11 +63,13 @@ class PackedNetwork(Wrapper):
         return {path: self.inner.get_submodule(path) for path in self.blueprint.replaced}
 
     def unpacked(self) -> nn.Module:
-        """The source, in eval mode. After `load` the layers that were packed have untrained weights."""
+        """The source, in eval mode, on shared parameters. After `load` the replaced layers are untrained."""
         net = scratch_copy(self.inner)
         like = next(parameter for parameter in net.parameters() if parameter.is_floating_point())
         for path, layer in self.blueprint.replaced.items():
-            replace_module(net, net.get_submodule(path), copy.deepcopy(layer).to(like.device, like.dtype))
+            stays = all((p.device, p.dtype) == (like.device, like.dtype) for p in layer.parameters())
+            own = scratch_copy(layer) if stays else copy.deepcopy(layer)
+            replace_module(net, net.get_submodule(path), own.to(like.device, like.dtype))
         # Train mode empties the caches that some layers keep.
         return net.train().eval()
 
@@ -87,8 +89,9 @@ class PackedNetwork(Wrapper):
 
     def _candidates(self, graphs: list[fx.Graph], inputs: Inputs) -> Iterator[fx.Graph]:
         yield from graphs
-        if not graphs and inputs.batch_size > 2:
-            yield self._graph(inputs.rows(slice(2)), self.training)
+        if not graphs:
+            # In a batch of one, the batch axis could not be told from a broadcast one.
+            yield self._graph(inputs.resized(2), self.training)
         yield self._graph(inputs, self.training)
 
     def _graph(self, example: Inputs, training: bool) -> fx.Graph:

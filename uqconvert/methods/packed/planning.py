@@ -20,6 +20,8 @@ from uqconvert.methods.packed.flow import Flow
 from uqconvert.methods.packed.layers import Cut, groups_of, role_of
 from uqconvert.methods.packed.selection import choose_cuts
 
+_READ_DIRECTLY = "its weights are read directly, so the members share them"
+_IN_TRUNK = "no packed layer feeds it, so it stays in the trunk"
 _OTHER_METHODS = "use batch-ensemble or ensemble, which need no graph."
 
 
@@ -91,18 +93,14 @@ def _edit(path: str, layer: nn.Module, cut: Cut | None, head: str) -> Edit:
 
 
 def _skips(survey: Survey, flow: Flow, allowed: set[str]) -> tuple[Skip, ...]:
-    called = {node.target for node in flow.trace.graph.nodes if node.op == "call_module"}
-    skips = []
-    for path, module in survey.net.named_modules():
-        if (
-            path in allowed
-            and [*module.parameters(False)]
-            and not any(is_within(path, p) for p in flow.packed)
-        ):
-            in_trunk = any(is_within(path, leaf) for leaf in called)
-            why = "it runs before the members part" if in_trunk else "its weights are read directly"
-            skips.append(Skip(path, f"{why}, so they all share it"))
-    return tuple(skips)
+    read = {str(node.target).rpartition(".")[0] for node in flow.trace.graph.find_nodes(op="get_attr")}
+    return tuple(
+        Skip(path, _READ_DIRECTLY if path in read else _IN_TRUNK)
+        for path, module in survey.net.named_modules()
+        if path in allowed
+        and [*module.parameters(False)]
+        and not any(is_within(path, p) for p in flow.packed)
+    )
 
 
 def _widths(flow: Flow, cuts: dict[str, Cut], head: str) -> str:

@@ -154,10 +154,7 @@ class _Writer:
         if isinstance(sizes, fx.Node):
             sizes = [self._call(operator.getitem, sizes, axis) for axis in range(len(node.meta["shape"]))]
         sizes, axis = list(sizes), step.result.axis
-        if sizes[axis] != -1:
-            sizes[axis] = self._call(
-                _scaled, sizes[axis], self.members * self._width(read.ids), len(read.ids)
-            )
+        sizes[axis] = self._call(_scaled, sizes[axis], self.members * self._width(read.ids), len(read.ids))
         return self.graph.call_method("reshape", (self.values[source], sizes))
 
     def _shape(self, node: fx.Node, step: Step) -> fx.Node:
@@ -179,9 +176,9 @@ def _gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def _scaled(size: int, numerator: int, denominator: int) -> int:
-    return size * numerator // denominator
+    return size if size == -1 else size * numerator // denominator
 
 
 def _scaled_shape(x: Tensor, axis: int, numerator: int, denominator: int) -> tuple[int, ...]:
     shape = x.shape
-    return shape[:axis] + (_scaled(shape[axis], numerator, denominator),) + shape[axis + 1 :]  # noqa: RUF005
+    return shape[:axis] + (shape[axis] * numerator // denominator,) + shape[axis + 1 :]  # noqa: RUF005
