@@ -83,6 +83,12 @@ def test_a_given_tau_survives_everything(tmp_path):
     )
 
 
+def test_a_low_rate_on_a_small_network_still_counts_as_spread():
+    for seed in range(20):
+        torch.manual_seed(seed)
+        assert convert(nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Linear(16, 1)), p=0.005).has_spread()
+
+
 def test_gals_formula():
     data = noisy(mlp(), rows=50)
     model = convert(mlp(), p=0.2, length_scale=0.5, source_weight_decay=2e-3)

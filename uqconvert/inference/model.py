@@ -26,6 +26,8 @@ from uqconvert.tasks.prediction import Draws, Prediction
 if TYPE_CHECKING:
     from uqconvert.methods.base import Method
 
+_PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS = 2**16, 64
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -237,10 +239,14 @@ class UncertainModel(nn.Module):
 
     def has_spread(self, inputs: Inputs | None = None) -> bool:
         """Whether the draws differ, on the probe by default."""
-        request = Request(min(self.sampler.count(None), 64), plain=True)
+        inputs, count = inputs or self.probe_inputs(), min(self.sampler.count(None), 64)
+        # At a low rate, one seed's draws may all drop nothing from a small network.
+        size = sum(parameter.numel() for parameter in self.parameters())
+        seeds = min(1 + _PARAMETERS_FOR_ONE_SEED // max(size, 1), _MOST_SEEDS)
+        requests = (Request(count, seed, plain=True) for seed in range(seeds))
         with self.evaluating(), torch.no_grad():
             first = None
-            for chunk in self.sampler.draws(inputs or self.probe_inputs(), request):
+            for chunk in (chunk for request in requests for chunk in self.sampler.draws(inputs, request)):
                 first = chunk.outputs[0] if first is None else first
                 if _differs(chunk, first):
                     return True
