@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from networks import TinyResNet, batch, filled, labelled, mlp, vit
+from networks import TinyResNet, batch, filled, fused_norms, labelled, mlp, vit
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -139,6 +139,17 @@ def test_a_converted_model_keeps_its_members_and_its_calibration(method, options
     assert not torch.equal(model.sampler.part.sample(ROWS), before)
 
 
+@pytest.mark.parametrize("make", [TinyResNet, fused_norms])
+@pytest.mark.parametrize(
+    ("method", "options"), [("abnn", {"modes": 1}), ("abnn", {"modes": 1, "noise": "element"}), ("vi", {})]
+)
+def test_noisy_weights_in_convolutional_networks(make, method, options):
+    part = uq.convert(filled(make()), method, example_input=IMAGES, **options)
+    model = uq.calibrate(uq.convert(part, "moments"), labelled(filled(make()), (3, 8, 8), 12))
+    assert 0.7 < ratio(model, IMAGES, 60) < 1.4
+    assert_close(spread_of(model, IMAGES), spread_of(model, IMAGES, plain=True), rtol=1e-3, atol=1e-5)
+
+
 def test_each_mode_gets_its_own_pass():
     part = uq.convert(filled(mlp()), "abnn", alpha=1e-4, modes=2)
     part.sampler.variations[1].weight.data[1] *= 2
@@ -232,10 +243,16 @@ def test_a_write_to_a_view_is_refused():
 
 
 @pytest.mark.parametrize(
-    "middle", [Calls(lambda x: x.sort().values), Calls(lambda x: x.sort()[0] if x.size(0) else x)]
+    ("middle", "op"),
+    [
+        (lambda x: x.sort().values, "sort"),
+        (lambda x: x if x.sum() > -1e9 else -x, "gt"),
+        (lambda x: x % 2, "mod"),
+        (nn.GRUCell(8, 8), "gru_cell"),
+    ],
 )
-def test_an_op_with_no_rule_is_named_with_its_module(middle):
-    with pytest.raises(uq.UQError, match="no rule for sort.* in 'middle'"):
+def test_an_op_with_no_rule_is_named_with_its_module(middle, op):
+    with pytest.raises(uq.UQError, match=f"no rule for {op}.* in 'middle'"):
         uq.convert(around(middle), "moments")
 
 

@@ -79,10 +79,12 @@ def correcting(factor: Callable[[int, Output, Gaussian], float]) -> Visitor:
 
 
 def _correct(value: Gaussian, factor: float) -> None:
-    if value.fresh is None:
-        value.var_ = value.var_ * factor
-    else:
+    if value.fresh is not None:
         value.var_ = value.fresh + (value.var_ - value.fresh).clamp_min(0) * factor
+    elif value.owns_var and not value.var_.requires_grad:
+        value.var_.mul_(factor)
+    else:
+        value.var_ = value.var_ * factor
     value.assumed = False
 
 

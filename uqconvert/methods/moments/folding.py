@@ -31,7 +31,7 @@ class ConvStep:
         if not isinstance(x, Gaussian):
             return self.fused[0](x)
         result = Gaussian(self.fused[0](x.mean_), self.fused[1](x.var_))
-        result.assumed = not x.independent
+        result.assumed, result.owns_var = not x.independent, True
         return result
 
     def _unfused(self, y: Any) -> Any:

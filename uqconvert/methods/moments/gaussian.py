@@ -57,6 +57,8 @@ class Gaussian:
     independent = False
     # Whether the variance took correlated values for independent, and has not been corrected since.
     assumed = False
+    # Whether nothing else holds the variance's memory yet, so that a correction may write to it.
+    owns_var = False
     # The part of the variance that dropout has just added, which is exact and needs no correction.
     fresh: Tensor | None = None
     # For the output of a linear layer: its weight and its input's variance, which give the covariance.

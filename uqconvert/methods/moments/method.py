@@ -140,8 +140,8 @@ def _stand_in_inputs(model: UncertainModel, example_input: Any) -> tuple[Inputs,
         )
         return inputs, "inputs synthesised from the BatchNorm statistics"
     if example_input is not None:
-        example = Inputs.of(example_input).to(model.device, model.dtype).map(torch.Tensor.detach)
-        return example.resized(rows), "inputs from example_input"
+        example = model.inputs(example_input).map(torch.Tensor.detach)
+        return example.resized(rows), f"inputs taken from the {example.batch_size} of example_input"
     noise = probe.resized(rows).map(lambda t: torch.randn_like(t) if t.is_floating_point() else t)
     return noise, "random inputs, for want of data (uq.calibrate fits them on real ones)"
 

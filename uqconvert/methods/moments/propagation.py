@@ -83,6 +83,7 @@ class Propagation:
         return values[self.result]
 
     def _run(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        args: tuple[Any, ...]
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.meta["mutates"] and args and isinstance(args[0], Tensor) and gaussians_in((args, kwargs)):
             args = (_give_variance(args[0], values), *args[1:])

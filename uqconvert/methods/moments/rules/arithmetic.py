@@ -8,30 +8,27 @@ from torch import Tensor
 from uqconvert.methods.moments.gaussian import Gaussian, NoRule, Op, rule
 from uqconvert.methods.moments.rules.elementwise import rectified
 
-Operand = Gaussian | Tensor | float
-
 
 def of_two_sources(mean: Tensor, var: Tensor) -> Gaussian:
     """Both operands have variance, which may come from the same noise."""
     result = Gaussian(mean, var)
-    result.assumed = True
+    result.assumed, result.owns_var = True, var.shape == mean.shape
     return result
 
 
 @rule("add")
-def add(op: Op, x: Operand, other: Operand, *, alpha: float = 1) -> Gaussian:
+def add(op: Op, x: Any, other: Any, *, alpha: float = 1) -> Gaussian:
     if x is other:
         return multiply(op, x, 1 + alpha)
     if isinstance(x, Gaussian) and isinstance(other, Gaussian):
         return of_two_sources(x.mean_.add(other.mean_, alpha=alpha), x.var_.add(other.var_, alpha=alpha**2))
     if isinstance(x, Gaussian):
         return Gaussian(x.mean_.add(other, alpha=alpha), x.var_)
-    assert isinstance(other, Gaussian)
     return add(op, other if alpha == 1 else other * alpha, x)
 
 
 @rule("sub", "subtract")
-def subtract(op: Op, x: Operand, other: Operand, *, alpha: float = 1) -> Gaussian:
+def subtract(op: Op, x: Any, other: Any, *, alpha: float = 1) -> Gaussian:
     return add(op, x, other, alpha=-alpha)
 
 
@@ -61,7 +58,7 @@ def divide(op: Op, x: Any, other: Any, *, rounding_mode: str | None = None) -> G
 
 
 @rule("addcmul")
-def add_product(op: Op, x: Any, tensor1: Any, tensor2: Any, *, value: float = 1) -> Gaussian:
+def add_product(op: Op, x: Any, tensor1: Any, tensor2: Any, *, value: float = 1) -> Any:
     return torch.add(x, tensor1 * tensor2, alpha=value)
 
 

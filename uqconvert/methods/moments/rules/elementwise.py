@@ -40,7 +40,7 @@ def rectified(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _rectified_in_pieces(mean: Tensor, var: Tensor) -> Gaussian:
     """`rectified`, with no temporary tensor larger than a piece."""
     new_mean, new_var = torch.empty_like(mean), torch.empty_like(mean)
-    order = sorted(range(mean.ndim), key=lambda axis: -new_mean.stride(axis))
+    order = sorted(range(mean.ndim), key=new_mean.stride().__getitem__, reverse=True)
     size = _PIECE * torch.get_num_threads()
     pieces = (each.permute(order).reshape(-1).split(size) for each in (mean, var, new_mean, new_var))
     floor, half, zero = mean.new_tensor([FLOOR, 0.5, 0]).unbind()

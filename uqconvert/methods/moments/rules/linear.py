@@ -61,7 +61,7 @@ def product(op: Op, x: Operand, other: Operand, *args: Any, **kwargs: Any) -> Ga
 
 @rule("addmm", "baddbmm")
 def add_product(op: Op, x: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Gaussian:
-    result = torch.add(x * beta, a @ b, alpha=alpha)
+    result: Any = torch.add(x * beta, a @ b, alpha=alpha)
     result.independent = False
     return result
 

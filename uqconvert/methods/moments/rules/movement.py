@@ -72,7 +72,8 @@ def filled(op: Op, x: Gaussian, mask: Tensor, value: float) -> Gaussian:
 def chosen(op: Op, first: Any, second: Any, other: Any) -> Gaussian:
     mask, x = (second, first) if op is Tensor.where else (first, second)
     moments = [each.moments if isinstance(each, Gaussian) else (each, 0.0) for each in (x, other)]
-    return Gaussian(*(torch.where(mask, *pair) for pair in zip(*moments, strict=True)))
+    (mean, var), (other_mean, other_var) = moments
+    return Gaussian(torch.where(mask, mean, other_mean), torch.where(mask, var, other_var))
 
 
 @rule("copy")
