@@ -90,6 +90,24 @@ def test_sampled_logits_have_the_covariance_of_the_draws():
     assert (theirs - theirs.diag().diag()).abs().max() > 0.2 * theirs.max()
 
 
+def test_dropout_before_the_head_gives_the_mutual_information_of_its_draws():
+    net = around(nn.Identity())
+    net.head.weight.data *= 4
+    model = uq.convert(net, "moments")
+    ours, theirs = (each.predict(ROWS, samples=8000).epistemic for each in (model, model.sampler.part))
+    assert_close(ours, theirs, rtol=0.08, atol=0.003)
+
+
+def test_draws_and_covariance_have_the_corrected_variance():
+    model = uq.convert(filled(mlp()), "moments", start="all", p=0.2)
+    model.sampler.corrections.factors.mul_(3)
+    (chunk,) = model.draws(model.inputs(ROWS), Request(samples=8000))
+    covariance, deviations = chunk.spread.covariance(), chunk.spread.deviations()
+    assert_close(covariance.diagonal(dim1=1, dim2=2), chunk.spread.variance())
+    sampled = torch.einsum("dbi,dbj->bij", deviations, deviations) / 8000
+    assert ((sampled - covariance).abs().amax((1, 2)) < 0.08 * covariance.amax((1, 2))).all()
+
+
 @torch.no_grad()
 def smoothing_resnet():
     """Like trained filters, and unlike random ones, these correlate neighbouring positions."""
@@ -207,8 +225,9 @@ def test_code_that_depends_on_the_batch_size_is_traced_again():
 
 def test_a_path_that_was_not_fitted_gives_a_warning():
     model = uq.convert(around(lambda x: x + x.flip(1) if len(x) == 3 else x), "moments")
-    with pytest.warns(uq.UQWarning, match="middle"):
+    with pytest.warns(uq.UQWarning, match="not fitted on") as caught:
         model.predict(ROWS[:3])
+    assert "'middle'" in str(caught[0].message)
 
 
 class Accumulates(nn.Module):

@@ -61,8 +61,10 @@ class Gaussian:
     owns_var = False
     # The part of the variance that dropout has just added, which is exact and needs no correction.
     fresh: Tensor | None = None
-    # For the output of a linear layer: its weight and its input's variance, which give the covariance.
-    mixing: tuple[Tensor, Tensor] | None = None
+    # For the output of a dropout on a table of features: its rate.
+    drop_rate: Tensor | None = None
+    # For the output of a linear layer: its weight and its input, which give the covariance.
+    mixing: "tuple[Tensor, Gaussian] | None" = None
 
     def __init__(self, mean: Tensor, var: Tensor) -> None:
         self.mean_: Tensor = _widened(mean)

@@ -19,7 +19,7 @@ from uqconvert.methods.moments.spread import OutputSpread
 from uqconvert.methods.moments.substitution import propagating
 from uqconvert.tasks.prediction import Draws
 
-# Draws from the Gaussian of the outputs, for each member; they cost no pass through the network.
+# Draws of the outputs, for each member; they cost no pass through the network.
 _OUTPUT_DRAWS = 64
 # Noise in the weights is shared by the batch, so a fit needs more draws: as many as hold this many activations.
 _FEWEST_DRAWS, _MOST_DRAWS, _SAMPLED_ELEMENTS = 16, 256, 2**25

@@ -1,4 +1,4 @@
-"""The Gaussian around the network's mean output."""
+"""The distribution around the network's mean output."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,17 @@ from uqconvert.inference.noise import seeded_generator
 from uqconvert.methods.moments.gaussian import Gaussian
 from uqconvert.tasks.prediction import Spread
 
+# Keeps the scale of a share that is zero finite.
+_TINY = 1e-14
+
 
 @dataclass(frozen=True)
 class OutputSpread(Spread):
-    """Outputs of a last linear layer are correlated through its weights; any others are independent."""
+    """Outputs of a last linear layer are correlated through its weights; any others are independent.
+
+    The noise of a dropout just before that layer keeps its two values. A Gaussian would miss the rare loss of
+    a strong feature, and with it much of the mutual information.
+    """
 
     output: Gaussian
     draws: int
@@ -25,28 +32,43 @@ class OutputSpread(Spread):
     def covariance(self) -> Tensor:
         if self.output.mixing is None:
             return super().covariance()
-        weight, feature_var = self.output.mixing
-        rows = self._rescaling()[:, :, None] * weight
-        return (rows * feature_var[:, None]) @ rows.mT
+        weight, features = self.output.mixing
+        fresh, inherited, scale = self._shares(weight, features)
+        rows = scale[:, :, None] * weight
+        return (weight * fresh[:, None]) @ weight.T + (rows * inherited[:, None]) @ rows.mT
 
     def deviations(self) -> Tensor:
+        generator = seeded_generator(*self.key, "moments", device=self.output.device)
         if self.output.mixing is None:
-            return self._scaled_noise(self.output.var_)
-        weight, feature_var = self.output.mixing
-        return (self._scaled_noise(feature_var) @ weight.T) * self._rescaling()
+            return self._normal(self.output.var_, generator)
+        weight, features = self.output.mixing
+        fresh, inherited, scale = self._shares(weight, features)
+        deviations = (self._normal(inherited, generator) @ weight.T) * scale
+        if features.drop_rate is None:
+            return deviations
+        noise = self._two_valued(fresh, features.drop_rate, generator)
+        return deviations + (noise * _root(fresh).copysign(features.mean_.detach())) @ weight.T
 
-    def _rescaling(self) -> Tensor:
-        """What takes the last layer's plain variance to the corrected one."""
-        assert self.output.mixing is not None
-        weight, feature_var = self.output.mixing
-        return _root(self.output.var_) / _root(feature_var @ weight.square().T)
+    def _shares(self, weight: Tensor, features: Gaussian) -> tuple[Tensor, Tensor, Tensor]:
+        """The features' variance from dropout and from before it, and what corrects the second at the output."""
+        fresh = torch.zeros_like(features.var_) if features.drop_rate is None else features.fresh
+        assert fresh is not None
+        inherited, squared = (features.var_ - fresh).clamp_min(0) + _TINY, weight.square().T
+        return fresh, inherited, _root(self.output.var_ - fresh @ squared) / _root(inherited @ squared)
 
-    def _scaled_noise(self, var: Tensor) -> Tensor:
+    def _shape(self, draws: int, like: Tensor) -> tuple[int, ...]:
+        return draws, len(like) if self.per_input else 1, *like.shape[1:]
+
+    def _normal(self, var: Tensor, generator: torch.Generator) -> Tensor:
         """In pairs of opposite sign, which cancel the first-order error of an average."""
-        shape = ((self.draws + 1) // 2, len(var) if self.per_input else 1, *var.shape[1:])
-        generator = seeded_generator(*self.key, "moments", device=var.device)
-        noise = torch.randn(shape, generator=generator, device=var.device).to(var.dtype)
-        return torch.stack([noise, -noise], 1).flatten(0, 1)[: self.draws] * _root(var)
+        noise = torch.randn(self._shape((self.draws + 1) // 2, var), generator=generator, device=var.device)
+        return torch.stack([noise, -noise], 1).flatten(0, 1)[: self.draws].to(var.dtype) * _root(var)
+
+    def _two_valued(self, like: Tensor, rate: Tensor, generator: torch.Generator) -> Tensor:
+        """Mean 0 and variance 1. It is stratified: each feature is dropped in its share of the draws."""
+        uniform = torch.rand(self._shape(self.draws + 1, like), generator=generator, device=like.device)
+        kept = (uniform[1:].argsort(0) + uniform[0]) / self.draws >= rate
+        return (kept.to(like.dtype) - (1 - rate)) / (rate * (1 - rate)).sqrt()
 
 
 def _root(var: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Sums of products: linear layers, convolutions, matmul and einsum, and sums and means along axes."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +44,7 @@ def _layer(op: Op, x: Operand, weight: Operand, bias: Operand | None, axes_after
 def linear(op: Op, x: Operand, weight: Operand, bias: Operand | None = None) -> Gaussian:
     result = _layer(F.linear, x, weight, bias, 0)
     if isinstance(x, Gaussian) and x.ndim == weight.ndim == 2:
-        result.mixing = mean_of(weight), x.var_
+        result.mixing = mean_of(weight), copy.copy(x)
         if x.fresh is not None and not x.independent:
             result.fresh = F.linear(x.fresh, mean_of(weight).square())
     return result

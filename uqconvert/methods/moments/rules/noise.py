@@ -13,9 +13,10 @@ def _scaled_by_noise(x: Gaussian | Tensor, var: Tensor | float, shift: Tensor | 
     mean = x.mean_ if isinstance(x, Gaussian) else x
     scaled = mean if shift is None else mean - shift
     if not isinstance(x, Gaussian):
-        return Gaussian.of(mean, scaled.square() * var)
-    fresh = torch.addcmul(x.var_, scaled, scaled).mul_(var)
-    result = Gaussian(mean, x.var_ + fresh)
+        result = Gaussian.of(mean, fresh := scaled.square() * var)
+    else:
+        fresh = torch.addcmul(x.var_, scaled, scaled).mul_(var)
+        result = Gaussian(mean, x.var_ + fresh)
     result.fresh = fresh if x.ndim == 2 else None
     return result
 
@@ -26,6 +27,8 @@ def dropout(layer: Dropout, x: Gaussian | Tensor) -> Gaussian:
     result = _scaled_by_noise(x, rate / (1 - rate))
     if layer.channel_axis is not None and x.ndim > len(layer.batch_axes) + 1:
         result.independent = False
+    if x.ndim == 2:
+        result.drop_rate = rate.clone()
     return result
 
 
