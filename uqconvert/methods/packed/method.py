@@ -19,7 +19,7 @@ from uqconvert.methods.packed.sampler import PackedSampler
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run
 
-_DEFAULT_SHARE = 0.75
+_DEFAULT_SHARE = 7 / 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +31,11 @@ class Packed(Method):
     """
 
     name = "packed"
-    recipe = Recipe(lr=0.02, epochs=1, distil=0.5, data_free=True)
+    recipe = Recipe(lr=0.03, epochs=1, distil=0.5, data_free=True)
 
     members: int = option(4, "The number of members.", at_least=2, at_most=MAX_MEMBERS)
     alpha: float | None = option(
-        None, "The width of all members together, in source widths. Default: 0.75 for each member.", above=0
+        None, "The width of all members together, in source widths. Default: 7/8 for each member.", above=0
     )
     gamma: int = option(1, "The number of subgroups in each member's hidden layers.", at_least=1)
 
