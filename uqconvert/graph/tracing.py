@@ -69,6 +69,8 @@ def trace(net: nn.Module, example: Inputs, is_leaf: Callable[[nn.Module], bool] 
         with _proxies_pass_isinstance(scratch), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             graph = tracer.trace(tracer.entry)
+    # The tracer is in a reference cycle, which would keep every activation until the next collection.
+    tracer.values.clear()
     for node in graph.nodes:
         if node.op in ("call_module", "get_attr") and node.target not in tracer.constants:
             node.target = _path_in_net(node.target)
