@@ -235,6 +235,7 @@ def main() -> None:
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--splits", type=int, choices=range(2, 21), metavar="N", help="Only the first N.")
     parser.add_argument("--results", type=Path, default=Path("results/uci"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # These layers are too small to share out.
@@ -242,7 +243,7 @@ def main() -> None:
     torch.empty(30 * 2**20, dtype=torch.uint8)
     results = Results(arguments.results / "scores.jsonl")
     scores = {
-        name: run_set(read_splits(arguments.data, name), results, arguments.results)
+        name: run_set(read_splits(arguments.data, name)[: arguments.splits], results, arguments.results)
         for name in arguments.sets
     }
     print_quality(scores, "rmse")
