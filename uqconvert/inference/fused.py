@@ -1,10 +1,30 @@
 """A convolution with its BatchNorm, residual add and ReLU in one step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+
+class Packed:
+    """A weight in oneDNN's layout for the latest shape of input. Any other layout is converted in each call,
+    which can take ten times as long as the convolution."""
+
+    def __init__(self, weight: Tensor, geometry: tuple[Any, ...], shape: Sequence[int]) -> None:
+        self.weight, self.geometry = weight, geometry
+        self.latest = self._pack(shape)
+
+    def _pack(self, shape: Sequence[int]) -> tuple[tuple[int, ...], Tensor]:
+        packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, list(shape))
+        return tuple(shape), packed
+
+    def for_input(self, x: Tensor) -> Tensor:
+        if self.latest[0] != tuple(x.shape):
+            self.latest = self._pack(x.shape)
+        return self.latest[1]
 
 
 @dataclass(frozen=True)
@@ -14,7 +34,7 @@ class Weights:
     weight: Tensor
     bias: Tensor | None
     scale: Tensor | None = None
-    packed: Tensor | None = None
+    packed: Packed | None = None
 
 
 class FusedConv(nn.Module):
@@ -54,11 +74,7 @@ class FusedConv(nn.Module):
         scale, bias = self._scale_and_bias() if with_norm else (None, None)
         weight = self.conv.weight.detach() if scale is None else self.conv.weight * scale.view(-1, 1, 1, 1)
         weight = weight.to(self._dtype(), memory_format=torch.channels_last)
-        packed = None
-        if pack and _has_kernel(weight):
-            packed = torch.ops.mkldnn._reorder_convolution_weight(
-                weight, *self.geometry, list(self.input_shape)
-            )
+        packed = Packed(weight, self.geometry, self.input_shape) if pack and _has_kernel(weight) else None
         return Weights(weight, None if bias is None else bias.detach().to(weight.dtype), None, packed)
 
     @torch.no_grad()
@@ -100,7 +116,7 @@ class FusedConv(nn.Module):
                 F.conv2d(x, weights.weight, weights.bias, stride, padding, dilation, groups), residual, relu
             )  # type: ignore[arg-type]
         arguments = (
-            weights.weight if weights.packed is None else weights.packed,
+            weights.weight if weights.packed is None else weights.packed.for_input(x),
             weights.bias,
             *self.geometry,
         )
