@@ -47,19 +47,21 @@ def resnet50() -> None:
     model = uq.finetune(
         uq.convert(net, "laplace"), x, batch_size=8, progress=False, device="cpu", precision=None
     )
+    model.predict(x[:8])
+    memory = peak_megabytes() - before
 
     def noise_off(batch: Tensor) -> None:
         with model.noise_off():
             model.predict(batch)
 
     rows = []
-    for size, rounds in ((8, 3), (1, 7)):
+    for size, rounds in ((8, 5), (1, 11)):
         work = {"source": net, "noise off": noise_off, "laplace": model.predict}
         seconds = median_seconds({name: partial(run, x[:size]) for name, run in work.items()}, rounds)
         ratios = (f"{seconds['laplace'] / seconds[name]:.2f}" for name in ("source", "noise off"))
         rows.append([size, f"{seconds['laplace'] * 1e3:.0f}", *ratios])
     print_table(["Batch", "Prediction (ms)", "/ the source's pass", "/ the fast path with noise off"], rows)
-    print(f"\nConverting, fitting and predicting took {peak_megabytes() - before:.0f} MB more.\n")
+    print(f"\nConverting, fitting and predicting took {memory:.0f} MB more.\n")
 
 
 def peer_variances(peer: Any, x: Tensor, classes: int) -> Tensor:

@@ -112,7 +112,7 @@ class KroneckerFactors:
 
     def add(self, features: Tensor, outputs: Tensor) -> None:
         self.outputs = self.outputs + self.curvature(outputs).cpu().double()
-        self.features = self.features + (features.T @ features).cpu().double()
+        self.features = (features.T @ features).cpu().double().add_(self.features)
         self.rows += len(features)
 
     def decomposed(self) -> Eigenbasis:
