@@ -4,6 +4,7 @@ Each model gets its own process, and finished ones are kept, so a stopped run go
 """
 
 import argparse
+import gc
 import multiprocessing
 import tempfile
 import time
@@ -176,6 +177,7 @@ def main() -> None:
     results = Results(arguments.results / "coverage.jsonl")
     # Imported once, and not in each process.
     _ = uq.convert, uq.finetune, uq.save, *map(method_class, METHODS)
+    gc.freeze()
     for name in arguments.models:
         done = {key: entry for key, entry in results.read().items() if entry["status"] not in arguments.again}
         if methods := [method for method in arguments.methods if f"{name} {method}" not in done]:
