@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from uqconvert.architectures import Architecture
 from uqconvert.conversion import build_sampler, seeded_construction
 from uqconvert.errors import UQError, brief
 from uqconvert.files.manifest import Manifest, damaged, decode
-from uqconvert.graph.copying import working_copy
+from uqconvert.graph.copying import made_plain, working_copy
 from uqconvert.graph.heads import resize_head
 from uqconvert.graph.rewriting import join, tensor_at
 from uqconvert.inference.agreement import agree
@@ -76,9 +77,13 @@ def _networks(manifest: Manifest, bases: list[nn.Module], limit: int) -> Iterato
                 f"The file's architecture, {architecture.name!r:.80}, is not one that a library can build by name.",
                 _ASK_FOR_BASE,
             )
-        with _NoRandomFills():
-            net = given[index] if index in given else architecture.build(limit)
-        yield working_copy(net).cpu()
+        yield working_copy(given[index]).cpu() if index in given else _built(architecture, limit)
+
+
+def _built(architecture: Architecture, limit: int) -> nn.Module:
+    with _NoRandomFills():
+        net = architecture.build(limit)
+    return made_plain(net)
 
 
 def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module], stored: int) -> UncertainModel:

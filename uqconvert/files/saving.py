@@ -16,7 +16,7 @@ from uqconvert.files.atomic import check_writable, replacing
 from uqconvert.files.manifest import KEY, Manifest, encode
 from uqconvert.files.rebuilding import check_value, restored
 from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.state import copy_of_state
+from uqconvert.inference.state import copy_of_state, is_finite
 from uqconvert.messages import warn
 
 
@@ -27,7 +27,7 @@ def save(model: UncertainModel, path: str | PathLike[str]) -> None:
     check_replaceable(path)
     manifest, tensors = Manifest.of(model), copy_of_state(model)
     if broken := [
-        name for name, _ in model.named_parameters() if name in tensors and not tensors[name].isfinite().all()
+        name for name, _ in model.named_parameters() if name in tensors and not is_finite(tensors[name])
     ]:
         raise UQError(
             f"The weight {broken[0]} is NaN or infinite.", "Convert again, and train at a lower rate."

@@ -1,6 +1,7 @@
 """Copies of a network that never share state with the user's own."""
 
 import copy
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -29,13 +30,18 @@ def working_copy(source: nn.Module) -> nn.Module:
             "Pass the torch.nn.Module, not TorchScript, a state dict or a path.",
         )
     try:
-        net = _deep_copy(unwrapped(source), {}).eval()
+        net = _deep_copy(unwrapped(source), {})
     except (TypeError, RuntimeError) as error:
         raise UQError(
             f"The network cannot be copied: {brief(error)}.",
             "Remove the attribute that copy.deepcopy refuses.",
         ) from error
-    for module in list(net.modules()):
+    return made_plain(net)
+
+
+def made_plain(net: nn.Module) -> nn.Module:
+    """What `working_copy` does, in place, for a network that is ours."""
+    for module in list(net.eval().modules()):
         _bake_weights(module)
         _disable_shortcuts(module)
         for name, child in module._modules.items():
@@ -53,6 +59,9 @@ def scratch_copy(net: nn.Module) -> nn.Module:
 def _deep_copy(net: nn.Module, memo: dict[int, Any]) -> nn.Module:
     for module in net.modules():
         for value in (*vars(module).values(), *module._parameters.values(), *module._buffers.values()):
+            # Each module has a dozen empty tables of hooks, which take deepcopy's slowest path.
+            if type(value) in (OrderedDict, set) and not value:
+                memo[id(value)] = type(value)()
             # deepcopy refuses computed tensors, such as the weight that weight_norm keeps.
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()

@@ -18,6 +18,11 @@ def unique_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """By the extremes, which takes one read and no memory."""
+    return not tensor.numel() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
 def copy_of_state(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

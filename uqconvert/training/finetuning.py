@@ -22,7 +22,7 @@ from uqconvert.hardware import resolve_device, resolve_precision
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import NoiseLayer
 from uqconvert.inference.sampler import NetworkSampler
-from uqconvert.inference.state import copy_of_state, restore_state
+from uqconvert.inference.state import copy_of_state, is_finite, restore_state
 from uqconvert.messages import note
 from uqconvert.options import check_range
 from uqconvert.tasks.base import Evidence, Task
@@ -115,7 +115,7 @@ def _fit(run: Run) -> None:
     freeze_statistics(model, should_freeze(run))
     model.method.fit(model, run)
     model.eval()
-    if not all(tensor.isfinite().all() for tensor in model.parameters()):
+    if not all(map(is_finite, model.parameters())):
         raise diverged("The weights became NaN or infinite")
     if run.val is not None:
         model.method.tune(model, run.val)
