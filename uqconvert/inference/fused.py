@@ -112,9 +112,8 @@ class FusedConv(nn.Module):
         )
         if tracked or x.ndim != 4 or not _has_kernel(x):
             padding, stride, dilation, groups = self.geometry
-            return _finish(
-                F.conv2d(x, weights.weight, weights.bias, stride, padding, dilation, groups), residual, relu
-            )  # type: ignore[arg-type]
+            y = F.conv2d(x, weights.weight, weights.bias, stride, padding, dilation, groups)  # type: ignore[arg-type]
+            return _finish(y, residual, relu)
         arguments = (
             weights.weight if weights.packed is None else weights.packed.for_input(x),
             weights.bias,

@@ -60,7 +60,7 @@ class Target(ABC):
                     term.backward(inputs=leaves)
             if not differentiate:
                 return total, z.new_empty(0)
-            return total, torch.autograd.grad(weights, z, [leaf.grad for leaf in leaves])[0]  # type: ignore[misc]
+            return total, torch.autograd.grad(weights, z, [leaf.grad for leaf in leaves])[0]
 
     def _terms(self, weights: list[Tensor]) -> Iterator[Tensor]:
         yield self.prior.energy(weights)

@@ -17,7 +17,8 @@ def weights_plan(survey: Survey, region: Region, action: str) -> Plan:
     modules = {site.path: module_at(survey.net, site.path) for site in survey.sites if site.call is None}
     holders = [site for site in survey.sites if site.call is None and _weights(site, modules[site.path])]
     sites, skips = usable(holders, region)
-    edits, seen = [], set()
+    edits: list[Edit] = []
+    seen: set[int] = set()
     for site in sites:
         module = modules[site.path]
         if site.kind is None and type(module).train is not nn.Module.train:

@@ -26,7 +26,7 @@ def statistic_names(norms: Sequence[str]) -> list[str]:
 
 def using_batch_statistics(norms: Iterable[nn.Module]) -> AbstractContextManager[None]:
     """The norms write each batch's statistics over copies of their running ones."""
-    values = []
+    values: list[tuple[nn.Module, str, object]] = []
     for norm in norms:
         values += [(norm, "training", True), (norm, "momentum", 1.0)]
         values += [(norm, name, buffer.clone()) for name, buffer in norm.named_buffers(recurse=False)]
