@@ -140,7 +140,7 @@ class SGMCMC(MethodWithPrior):
     """Sample weights from the posterior by SGD with noise, in cycles of large and small steps."""
 
     name = "sgmcmc"
-    recipe = Recipe(lr=0.002, epochs=1, max_gradient_norm=None)
+    recipe = Recipe(lr=0.006, epochs=1, max_gradient_norm=None)
     how_to_fit = "Call uq.finetune(model, data) (--data and --finetune) for at least two steps."
 
     members: int = option(8, "The number of samples to keep.", at_least=2, at_most=MAX_MEMBERS)
