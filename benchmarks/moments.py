@@ -21,7 +21,7 @@ from uqconvert.files.sources import load_source
 from uqconvert.inference.sampler import Request
 from uqconvert.tasks.prediction import Draws
 
-DRAWS, RATE = 200, 0.1
+DRAWS, RATE, FEWEST_RANKED = 200, 0.1, 8
 NETWORKS = {"resnet20": None, "resnet50": "resnet50.a1_in1k", "vit": "hf-hub:google/vit-base-patch16-224"}
 PLACEMENTS = {
     "head": {"start": "head"},
@@ -67,8 +67,9 @@ def reference(each: Subject, placement: str, x: Tensor, path: Path) -> Tensor:
     return torch.load(path)
 
 
-def rank_correlation(a: Tensor, b: Tensor) -> float:
-    return torch.stack([each.argsort().argsort().float() for each in (a, b)]).corrcoef()[0, 1].item()
+def rank_correlation(a: Tensor, b: Tensor) -> str:
+    ranks = torch.stack([each.argsort().argsort().float() for each in (a, b)])
+    return f"{ranks.corrcoef()[0, 1]:.2f}" if len(a) >= FEWEST_RANKED else ""
 
 
 def variance_of(model: uq.UncertainModel, x: Tensor) -> Tensor:
@@ -81,19 +82,22 @@ def against(variance: Tensor, draws: Tensor) -> list[str]:
     """The ratio of standard deviations, over all logits; the rank correlation of each image's mean variance."""
     low, median, high = (variance / draws.var(0)).sqrt().quantile(torch.tensor([0.25, 0.5, 0.75]))
     rank = rank_correlation(variance.mean(1), draws.var(0).mean(1))
-    return [f"{median:.2f} ({low:.2f} to {high:.2f})", f"{rank:.2f}"]
+    return [f"{median:.2f} ({low:.2f} to {high:.2f})", rank]
 
 
 def fidelity(each: Subject, placement: str, arguments: argparse.Namespace) -> list[str]:
     started = time.process_time()
     model = each.convert("moments", placement)
     seconds = time.process_time() - started
+    if arguments.fit_on:
+        others = images(model, each.folder, arguments.fit_on, not arguments.tune)
+        model.sampler.fit_corrections(model.inputs(others))
     x = images(model, each.folder, arguments.images, arguments.tune)
     name = f"{each.name}-{placement}-{len(x)}{'-tune' * arguments.tune}.pt".replace(", ", "-")
     draws = reference(each, placement, x, arguments.results / "moments" / name)
     information, sampled = model.predict(x).epistemic, model.task.combine([Draws(draws)]).epistemic
     cells = [each.name, placement, str(len(x)), *against(variance_of(model, x), draws)]
-    cells += [f"{information.mean() / sampled.mean():.2f}", f"{rank_correlation(information, sampled):.2f}"]
+    cells += [f"{information.mean() / sampled.mean():.2f}", rank_correlation(information, sampled)]
     model.sampler.corrections.factors.fill_(1)
     return [*cells, *against(variance_of(model, x), draws), f"{seconds:.1f}"]
 
@@ -113,6 +117,7 @@ def main() -> None:
     parser.add_argument("network", choices=list(NETWORKS))
     parser.add_argument("--placements", nargs="*", default=list(PLACEMENTS), choices=list(PLACEMENTS))
     parser.add_argument("--images", type=int, default=16)
+    parser.add_argument("--fit-on", type=int, default=0, help="fit the corrections on this many other images")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--results", type=Path, default=Path("results"))
     arguments = parser.parse_args()
