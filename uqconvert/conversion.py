@@ -12,7 +12,7 @@ from torch import nn
 
 from uqconvert.architectures import data_config, describe_network, known_class_names
 from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing, resolve_preprocessing
-from uqconvert.errors import UQError
+from uqconvert.errors import UQError, brief
 from uqconvert.graph.copying import unwrapped, working_copy
 from uqconvert.graph.examples import guess_example, random_batch
 from uqconvert.graph.heads import resize_head
@@ -210,7 +210,14 @@ def _origin(source: nn.Module, found: Survey, task: Task, holds_source: bool) ->
     probe = Probe.like(found.example)
     like = next((tensor for tensor in found.example.tensors() if tensor.is_floating_point()), found.output)
     inputs = probe.inputs().to(like.device, like.dtype)
-    structured = not isinstance(full := found.net(*inputs.args, **inputs.kwargs), torch.Tensor)
+    try:
+        full = found.net(*inputs.args, **inputs.kwargs)
+    except Exception as error:  # The network is the user's code.
+        raise UQError(
+            f"The network fails on random values in the range of the example: {brief(error)}.",
+            "Pass a real batch as example_input=, and leave checks of the input out of forward.",
+        ) from error
+    structured = not isinstance(full, torch.Tensor)
     output = digest(task.point_estimate(main_output(full))) if holds_source else None
     return Origin(describe_network(source), probe, output, structured)
 

@@ -1,17 +1,34 @@
 """The checks that end a conversion. A model that fails one is never returned."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from uqconvert.errors import UQError
+from uqconvert.errors import UQError, brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.survey import Survey
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import NoiseLayer
+from uqconvert.messages import warn
 from uqconvert.tasks import Task
 
-_SQUASHING = {"softmax", "sigmoid", "Softmax", "Softmax2d", "Sigmoid"}
+_SQUASHING = {"softmax", "softmax2d", "sigmoid", "sigmoid_", "expit"}
+_RESHAPING = {
+    "squeeze",
+    "unsqueeze",
+    "view",
+    "reshape",
+    "flatten",
+    "getitem",
+    "contiguous",
+    "permute",
+    "transpose",
+    "interpolate",
+    "upsample",
+    "identity",
+    "float",
+    "to",
+}
 
 
 def check_source(found: Survey, task: Task) -> None:
@@ -31,16 +48,37 @@ def check_source(found: Survey, task: Task) -> None:
             "The network returns probabilities, and a second softmax on them would be wrong.",
             "Remove its final softmax or sigmoid, so that it returns logits.",
         )
+    _warn_if_head_is_passed_over(found)
     task.accept(output)
 
 
+def _name_of(found: Survey, node: fx.Node) -> str:
+    module = found.trace.module(node)
+    name = getattr(node.target, "__name__", node.target) if module is None else type(module).__name__
+    return str(name).lower()
+
+
+def _warn_if_head_is_passed_over(found: Survey) -> None:
+    """As when a network returns its features first, and its logits second."""
+    head = found.head()
+    later = [
+        s
+        for s in found.layers("linear")
+        if head and s.use == "unused" and s.order > head.order and s.input_shape == tuple(found.output.shape)
+    ]
+    if later:
+        warn(
+            f"The network's first output is taken for its prediction, but it feeds {later[0].path}. "
+            "If it holds features, return the logits first, or in a dict under 'logits'."
+        )
+
+
 def _ends_in_probabilities(found: Survey) -> bool:
-    for node in list(found.trace.graph.nodes)[-1].all_input_nodes:
-        module = found.trace.module(node)
-        if (
-            type(module).__name__ if module is not None else getattr(node.target, "__name__", node.target)
-        ) in _SQUASHING:
-            return True
+    node = list(found.trace.graph.nodes)[-1]
+    while node.all_input_nodes and (node.op == "output" or _name_of(found, node) in _RESHAPING):
+        node = node.all_input_nodes[0]
+    if _name_of(found, node) in _SQUASHING:
+        return True
     output = found.output
     return (
         output.ndim > 1 and bool(output.min() >= 0) and bool(((output.float().sum(1) - 1).abs() < 1e-5).all())
@@ -51,7 +89,13 @@ def _ends_in_probabilities(found: Survey) -> bool:
 def check_conversion(model: UncertainModel, example: Inputs, expected: Tensor) -> None:
     """No hooks here: they switch off the very fast paths that can skip a layer."""
     name = model.method.name
-    centre = model.sampler.centre(example)
+    try:
+        centre = model.sampler.centre(example)
+    except (TypeError, AttributeError, RuntimeError) as error:
+        raise UQError(
+            f"The network fails once {name} has changed its layers: {brief(error)}.",
+            "If its code depends on a block's type, choose the layers inside with include, or use another method.",
+        ) from error
     if model.plan.exact and not agree(centre, expected):
         if not agree(centre, model.sampler.centre(example)):
             raise UQError(

@@ -1,6 +1,7 @@
 """Turn the paths and names on a command line into models."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from uqconvert.cli.flags import SourceFlags
 from uqconvert.data.files import table_preprocessing
 from uqconvert.data.sources import read_class_names
 from uqconvert.errors import UQError
+from uqconvert.files.factories import is_factory
 from uqconvert.files.saving import check_replaceable, load
 from uqconvert.files.sources import Source, build_named, is_converted, load_source
 from uqconvert.hardware import resolve_device
@@ -17,12 +19,20 @@ from uqconvert.messages import note
 
 
 def load_converted(path: Path, arch: Sequence[str] | None, device: str) -> UncertainModel:
-    model = load(path, [build_named(name) for name in arch or ()]).to(resolve_device(device))
+    model = _load(path, arch or ()).to(resolve_device(device))
     note(f"Model: {model.method.name} on {model.origin.architecture.describe()}")
     note_preprocessing(model)
     if model.record.get("data_free") and not model.record.get("calibrated"):
         note("This model is data-free and uncalibrated.")
     return model
+
+
+def _load(path: Path, arch: Sequence[str]) -> UncertainModel:
+    """A name gives the default number of classes. A file that names its own architecture knows better."""
+    if arch and not any(map(is_factory, arch)):
+        with suppress(UQError):
+            return load(path)
+    return load(path, [build_named(name) for name in arch])
 
 
 def note_preprocessing(model: UncertainModel) -> None:
@@ -50,7 +60,7 @@ def load_sources(
 def _load_one(model: str, arch: str | None, flags: SourceFlags) -> Source:
     path = Path(model)
     if path.is_file() and is_converted(path):
-        converted = load(path, build_named(arch) if arch else None)
+        converted = _load(path, [arch] if arch else [])
         how = f"{converted.origin.architecture.describe()}, converted with {converted.method.name}"
         return Source(converted, how, path.stem.removesuffix(f".{converted.method.name}"), path)
     return load_source(model, arch=arch, weights=flags.weights, trust_pickle=flags.trust_pickle)

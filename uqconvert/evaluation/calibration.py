@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from uqconvert.data.datasets import LoaderData
 from uqconvert.data.sources import Data
 from uqconvert.evaluation.opening import Columns, open_training_data, require_labels
 from uqconvert.evaluation.scoring import draws_on
@@ -48,6 +49,11 @@ def hold_draws(
     model: UncertainModel, val: Data, examples: float = math.inf, samples: int | None = None
 ) -> list[Held]:
     held, elements = [], 0
+    if isinstance(val, LoaderData) and val.size > min(
+        examples, _HELD_ELEMENTS / model.task.outputs / model.sampler.count(samples)
+    ):
+        # Only a part will be read, and a DataLoader's own order may be one class after another.
+        val = val.take(torch.randperm(val.size, generator=torch.Generator().manual_seed(0)))
     for draws, targets in draws_on(model, val, Request(samples), shuffle=True):
         assert targets is not None
         held.append(model.task.thin(draws, targets))

@@ -93,6 +93,8 @@ def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module], stored: int) -> 
     else:
         net = next(networks).to(manifest.dtype)
         example = manifest.origin.probe.inputs().to(torch.device("cpu"), manifest.dtype)
+        if any(map(nn.parameter.is_lazy, net.parameters())):
+            example.call(net)
         _check_sizes(manifest, net, stored)
         # All that a method adds is in the file. Twice that allows for layers that it builds and drops.
         with watching(stop_past(_MOST_ADDED_PARTS, 2 * stored + sum(p.numel() for p in net.parameters()))):

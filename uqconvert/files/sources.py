@@ -51,7 +51,7 @@ def load_source(
         net, how = _from_file(path, arch, weights, trust_pickle)
     else:
         net, how = _from_publisher(model, path, arch, weights)
-    net = net.cpu().float().eval()
+    net.cpu().float().eval()
     _check_finite(model, net)
     return Source(net, how, _stem(model, path), path)
 

@@ -41,7 +41,9 @@ def working_copy(source: nn.Module) -> nn.Module:
 
 def made_plain(net: nn.Module) -> nn.Module:
     """What `working_copy` does, in place, for a network that is ours."""
-    for module in list(net.eval().modules()):
+    # Not chained: a network's own `train` method may return nothing.
+    net.eval()
+    for module in list(net.modules()):
         _bake_weights(module)
         _disable_shortcuts(module)
         for name, child in module._modules.items():
@@ -95,7 +97,7 @@ def _disable_shortcuts(module: nn.Module) -> None:
         module.activation_relu_or_gelu = 0
     if isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False
-    for flag in ("grad_checkpointing", "gradient_checkpointing", "memory_efficient"):
-        if vars(module).get(flag) is True:
+    for flag, value in list(vars(module).items()):
+        if value is True and ("checkpoint" in flag or flag in ("memory_efficient", "with_cp")):
             setattr(module, flag, False)
     module._compiled_call_impl = None

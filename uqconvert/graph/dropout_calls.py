@@ -1,7 +1,7 @@
-"""Find and take over the calls to `F.dropout` in a module's own forward code."""
+"""Find and take over the calls to `F.dropout` in a module's own code."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
@@ -18,21 +18,29 @@ DROPOUT_FUNCTIONS: dict[Callable[..., Any], bool] = {
 }
 
 
-def calling_module() -> nn.Module | None:
-    """The module whose code is running. Hooks cannot tell: they would change what is traced."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code.co_argcount and isinstance(owner := frame.f_locals.get(code.co_varnames[0]), nn.Module):
-            return owner
-        frame = frame.f_back
-    return None
+class Callers:
+    """Numbers each module's dropout calls by their place in its code, so that a loop has one number."""
+
+    def __init__(self) -> None:
+        self.places: dict[nn.Module, dict[Hashable, int]] = {}
+
+    def current(self, rate: float) -> tuple[nn.Module | None, int]:
+        """The module whose code is running. Hooks cannot tell: they would change what is traced."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if code.co_argcount and isinstance(owner := frame.f_locals.get(code.co_varnames[0]), nn.Module):
+                places = self.places.setdefault(owner, {})
+                return owner, places.setdefault((code, frame.f_lasti, rate), len(places))
+            frame = frame.f_back
+        return None, 0
 
 
-def take_over_calls(owner: nn.Module, layers: dict[int, nn.Module]) -> None:
-    """Run `layers[n]` in place of the n-th call to `F.dropout` in each pass through `owner`."""
+def take_over_calls(owner: nn.Module, layers: dict[int, nn.Module], scope: nn.Module) -> None:
+    """While `scope` runs, use `layers[n]` for the n-th place where `owner` calls `F.dropout`."""
     owner.taken_over = _Layers({str(call): layer for call, layer in layers.items()})
-    owner.forward = _RedirectedForward(owner)
+    if not isinstance(vars(scope).get("forward"), _RedirectedForward):
+        scope.forward = _RedirectedForward(scope)
 
 
 class _Layers(nn.Module):
@@ -42,23 +50,24 @@ class _Layers(nn.Module):
 
 
 class _RedirectedForward:
-    def __init__(self, owner: nn.Module) -> None:
-        self.owner = owner
+    def __init__(self, scope: nn.Module) -> None:
+        self.scope = scope
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _Redirect(self.owner):
-            return type(self.owner).forward(self.owner, *args, **kwargs)
+        with _Redirect():
+            return type(self.scope).forward(self.scope, *args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):
-    def __init__(self, owner: nn.Module) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.owner, self.calls = owner, 0
+        self.callers = Callers()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in DROPOUT_FUNCTIONS and calling_module() is self.owner:
-            layer = self.owner.get_submodule("taken_over")._modules.get(str(self.calls))
-            self.calls += 1
-            if layer is not None:
+        kwargs = kwargs or {}
+        if func in DROPOUT_FUNCTIONS and (rate := kwargs.get("p", 0.5)) > 0:
+            owner, call = self.callers.current(rate)
+            layers = None if owner is None else owner._modules.get("taken_over")
+            if layers is not None and (layer := layers._modules.get(str(call))) is not None:
                 return layer(args[0])
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

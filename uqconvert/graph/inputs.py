@@ -69,9 +69,11 @@ class Inputs:
         return self.map(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype))
 
     def signature(self) -> Hashable:
-        """All that a trace takes for granted about these inputs."""
+        """All that a trace takes for granted about these inputs. Axes of size 1 decide what `squeeze` gives."""
         leaves = (
-            (leaf.ndim, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else repr(leaf)
+            (tuple(size == 1 for size in leaf.shape), leaf.dtype, leaf.device)
+            if isinstance(leaf, Tensor)
+            else repr(leaf)
             for leaf in self.leaves()
         )
         return len(self.args), tuple(self.kwargs), tuple(leaves)

@@ -1,6 +1,5 @@
 """Watch a network run under `eval()` and `no_grad()`, and describe each of its modules."""
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from torch.utils import _pytree as pytree
 from uqconvert.errors import UQError, brief
 from uqconvert.graph import layers
 from uqconvert.graph.copying import scratch_copy
-from uqconvert.graph.dropout_calls import DROPOUT_FUNCTIONS, calling_module
+from uqconvert.graph.dropout_calls import DROPOUT_FUNCTIONS, Callers
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.rewriting import is_within
 from uqconvert.graph.tracing import Trace, trace
@@ -33,7 +32,8 @@ class Site:
     activation: str | None = None
     input_shape: Shape | None = None
     output_shape: Shape | None = None
-    batch_axes: Shape = (0,)
+    # By the rank of the input, as a string: a layer that is used twice may see two layouts.
+    batch_axes: dict[str, list[int]] = field(default_factory=dict, compare=False)
     takes_floats: bool = False
     after_dropout: bool = False
     call: int | None = None
@@ -87,6 +87,7 @@ class _Visit:
     rate: float = 0.0
     channels: bool = False
     read_only: bool = False
+    every_input_shape: list[Shape] = field(default_factory=list)
 
 
 @dataclass
@@ -100,7 +101,7 @@ class _Watcher(TorchFunctionMode):
         self.owners = {
             id(t): path for module, path in self.paths.items() for t in module.parameters(recurse=False)
         }
-        self.dropout_calls: Counter[str] = Counter()
+        self.callers = Callers()
         self.dropped: list[Tensor] = []
         self.clock = 0
         for module in self.paths:
@@ -114,10 +115,11 @@ class _Watcher(TorchFunctionMode):
             if isinstance(x, Tensor):
                 visit.input_shape, visit.takes_floats = tuple(x.shape), x.is_floating_point()
                 visit.after_dropout = any(x.data_ptr() == dropped.data_ptr() for dropped in self.dropped)
+        if isinstance(x, Tensor):
+            self.visits[key].every_input_shape.append(tuple(x.shape))
         return self.visits[key]
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.dropout_calls[self.paths[module]] = 0
         self._visit((self.paths[module], None), next(iter(args or kwargs.values()), None))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -139,15 +141,13 @@ class _Watcher(TorchFunctionMode):
 
     def _dropout(self, x: Tensor, rate: float, channels: bool) -> Tensor:
         """Note the call and drop nothing, so that the output is the source's with no noise."""
-        owner = calling_module()
+        if rate <= 0:
+            return x
+        owner, call = self.callers.current(rate)
         if owner in self.paths and layers.kind_of(owner) != "dropout":
-            path = self.paths[owner]
-            if rate > 0:
-                visit = self._visit((path, self.dropout_calls[path]), x)
-                visit.rate, visit.channels = rate, channels
-            self.dropout_calls[path] += 1
-        if rate > 0:
-            self.dropped.append(x := x.clone())
+            visit = self._visit((self.paths[owner], call), x)
+            visit.rate, visit.channels = rate, channels
+        self.dropped.append(x := x.clone())
         return x
 
 
@@ -179,11 +179,18 @@ def _paths_that_feed_the_output(traced: Trace) -> tuple[set[str], set[str]]:
     return above, leaves
 
 
-def _batch_axes(key: _Key, seen: _Watcher, other_size: _Watcher) -> Shape:
-    first, second = seen.visits[key].input_shape, getattr(other_size.visits.get(key), "input_shape", None)
-    if other_size is seen or first is None or second is None or len(first) != len(second):
-        return (0,)
-    return tuple(axis for axis, sizes in enumerate(zip(first, second, strict=True)) if sizes[0] != sizes[1])
+def _batch_axes(key: _Key, seen: _Watcher, other_size: _Watcher) -> dict[str, list[int]]:
+    """The axes that grow with the batch."""
+    axes: dict[str, set[int]] = {}
+    if other_size is not seen and key in other_size.visits:
+        for a, b in zip(
+            seen.visits[key].every_input_shape, other_size.visits[key].every_input_shape, strict=False
+        ):
+            if len(a) == len(b):
+                axes.setdefault(str(len(a)), set()).update(
+                    axis for axis in range(len(a)) if a[axis] != b[axis]
+                )
+    return {rank: sorted(found) for rank, found in axes.items()}
 
 
 def _visited(site: Site, key: _Key, seen: _Watcher, other_size: _Watcher) -> Site:

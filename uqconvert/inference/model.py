@@ -19,7 +19,6 @@ from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.probe import Probe, digest
 from uqconvert.inference.sampler import Request, Sampler
-from uqconvert.options import check_range
 from uqconvert.tasks import Task
 from uqconvert.tasks.prediction import Draws, Prediction
 
@@ -186,8 +185,6 @@ class UncertainModel(nn.Module):
     def _predicting(
         self, x: Any, samples: int | None, seed: int, precision: str | None, per_input: bool, fast: bool
     ) -> Iterator[tuple[Inputs, Request]]:
-        if samples is not None:
-            check_range("samples", samples, at_least=1)
         inputs = self.inputs(x)
         if not inputs.batch_size:
             raise UQError("The batch is empty.", "Pass at least one input.")
@@ -315,7 +312,8 @@ class UncertainModel(nn.Module):
         if net is None or self.origin.output is None:
             return None
         net = copy.deepcopy(net).to(first_weight(self))
-        net = (_PointEstimate(net, self.task) if self.task.head_width() else net).eval()
+        net = _PointEstimate(net, self.task) if self.task.head_width() else net
+        net.eval()
         with torch.no_grad():
             held = agree(digest(self.probe_inputs().call(net)), self.origin.output, tolerance=1e-4)
         return net if held else None

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,10 +94,13 @@ class NoiseLayer(Leaf):
 
     draw: Draw | None = None
 
-    def __init__(self, site: str) -> None:
+    def __init__(self, site: str, batch_axes: Mapping[str, Sequence[int]] | None = None) -> None:
         super().__init__()
-        self.site = site
+        self.site, self.batch_axes = site, batch_axes if isinstance(batch_axes, Mapping) else {}
         self.calls = 0
+
+    def axes_of_batch(self, rank: int) -> Sequence[int]:
+        return self.batch_axes.get(str(rank), [0])
 
     def next_site(self) -> str:
         self.calls += 1

@@ -17,11 +17,12 @@ _WHOLE_TYPES = {
     str(t): t for t in (torch.int64, torch.int32, torch.int16, torch.uint8, torch.int8, torch.bool)
 }
 _VALUES_KEPT = 2048
+_DEFAULT_RANGE = (0.05, 2)
 
 
 @dataclass(frozen=True)
 class Probe:
-    """JSON for each argument. Floats keep only their shape. Whole numbers, such as token ids, keep their
+    """JSON for each argument. Floats keep only their shape and range. Whole numbers, such as token ids, keep their
     values, since made-up ones might not be valid."""
 
     args: list[Any]
@@ -49,12 +50,9 @@ def digest(output: Tensor) -> Tensor:
 
 def _describe(value: Any) -> dict[str, Any]:
     if isinstance(value, Tensor):
-        whole = (
-            {}
-            if value.is_floating_point()
-            else {"dtype": str(value.dtype), "values": value.flatten().tolist()}
-        )
-        return {"shape": list(value.shape), **whole}
+        if not value.is_floating_point():
+            return {"shape": list(value.shape), "dtype": str(value.dtype), "values": value.flatten().tolist()}
+        return {"shape": list(value.shape), **_usual_range(value)}
     if isinstance(value, tuple | list):
         return {"items": [_describe(item) for item in value]}
     if isinstance(value, Mapping):
@@ -62,6 +60,13 @@ def _describe(value: Any) -> dict[str, Any]:
     if value is None or isinstance(value, bool | int | float | str):
         return {"constant": value}
     raise UQError(f"example_input holds a {type(value).__name__}.", "Use tensors, numbers and strings only.")
+
+
+def _usual_range(example: Tensor) -> dict[str, list[float]]:
+    """A network may check its input's range, or take its logarithm. A constant example tells nothing."""
+    values = digest(example).float()
+    low, high = values.quantile(torch.tensor([0.05, 0.95])).tolist() if len(values) else (0, 0)
+    return {"range": [low, high]} if 0 < high - low < math.inf else {}
 
 
 def _make(spec: dict[str, Any], generator: np.random.RandomState) -> Any:
@@ -78,5 +83,5 @@ def _make(spec: dict[str, Any], generator: np.random.RandomState) -> Any:
         )
     if "values" in spec:
         return torch.tensor(spec["values"], dtype=_WHOLE_TYPES[spec["dtype"]]).reshape(spec["shape"])
-    # Positive, since some networks take a logarithm or a root of their input.
-    return torch.tensor(generator.uniform(0.05, 2, spec["shape"]), dtype=torch.float32)
+    low, high = spec.get("range", _DEFAULT_RANGE)
+    return torch.tensor(generator.uniform(low, high, spec["shape"]), dtype=torch.float32)

@@ -179,8 +179,13 @@ class Runner:
             key = exact_key if exact_key in self.built else key
             built = self.built.get(key)
             if built is None or not built.fingerprint.matches(self._watched(built.program, training)):
-                example = inputs if key is exact_key else inputs.rows(slice(2))
-                built = self._build(key, example, draw, training)
+                try:
+                    built = self._build(
+                        key, inputs if key is exact_key else inputs.rows(slice(2)), draw, training
+                    )
+                except RuntimeError:
+                    # An input with no batch axis may have been cut, if it is as long as the batch.
+                    built = self._retrace(inputs, draw, training)
             try:
                 return built, built.program and built.program.trunk(inputs)
             except StaleTrace:

@@ -14,6 +14,7 @@ from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import updates_statistics
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.runner import DrawPlan, Runner
+from uqconvert.options import check_range
 from uqconvert.tasks.prediction import Draws
 
 
@@ -25,6 +26,10 @@ class Request:
     seed: int = 0
     per_input: bool = False
     plain: bool = False
+
+    def __post_init__(self) -> None:
+        if self.samples is not None:
+            check_range("samples", self.samples, at_least=1)
 
 
 class Criterion(Protocol):
@@ -122,7 +127,8 @@ class NetworkSampler(Sampler):
         self.net = net
         self.variations = nn.ModuleList(variations)
         self.members, self.default_samples, self.limit = members, samples, limit
-        self.steps = 0
+        # Training takes the members in turn: `turns` counts single draws, and `steps` calls of `loss`.
+        self.steps = self.turns = 0
         self._runner: Runner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -145,30 +151,34 @@ class NetworkSampler(Sampler):
         return samples or self.default_samples
 
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        if request.per_input and not self.runner.layers:
+            raise UQError(
+                "Each draw of this model is a set of weights, so its noise cannot differ between inputs.",
+                "Leave out per_input, or use mc-dropout, or abnn with noise='element'.",
+            )
         count = self.count(request.samples)
         plan = DrawPlan(count, self.members, request.seed, request.per_input, count <= self.count(None))
-        if request.plain:
-            return (Draws(self.runner.plain(inputs, plan.draw(index))[None]) for index in range(count))
-        return map(Draws, self.runner.infer(inputs, plan))
+        plain = (self.runner.plain(inputs, plan.draw(index))[None] for index in range(count))
+        chunks = plain if request.plain else self.runner.infer(inputs, plan)
+        return (Draws(_with_batch_axis(chunk, inputs, axis=1)) for chunk in chunks)
 
     def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
         if plain:
-            return self.runner.plain(inputs, None)
-        return next(self.runner.infer(inputs, DrawPlan(1, 1, None, recurs=True)))[0]
+            return _with_batch_axis(self.runner.plain(inputs, None), inputs)
+        return _with_batch_axis(next(self.runner.infer(inputs, DrawPlan(1, 1, None, recurs=True)))[0], inputs)
 
     def full_output(self, inputs: Inputs) -> Any:
         with self.runner.under(None):
             return self.net(*inputs.args, **inputs.kwargs)
 
-    def next_member(self) -> int:
-        self.steps += 1
-        return (self.steps - 1) % self.members
-
     def training_draws(self, inputs: Inputs, members: Sequence[int]) -> list[Tensor]:
-        return self.runner.train(inputs, [Draw(member, member, None, per_input=True) for member in members])
+        draws = [Draw(member, member, None, per_input=True) for member in members]
+        return [_with_batch_axis(output, inputs) for output in self.runner.train(inputs, draws)]
 
     def training_draw(self, inputs: Inputs) -> Tensor:
-        return self.training_draws(inputs, [self.next_member()])[0]
+        member = self.turns % self.members
+        self.turns += torch.is_grad_enabled()
+        return self.training_draws(inputs, [member])[0]
 
     def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
         """Every input meets every member."""
@@ -177,3 +187,9 @@ class NetworkSampler(Sampler):
 
     def source_net(self) -> nn.Module | None:
         return self.net
+
+
+def _with_batch_axis(output: Tensor, inputs: Inputs, axis: int = 0) -> Tensor:
+    """A network that ends in a bare `squeeze()` loses it when the batch has one input."""
+    lost = inputs.batch_size == 1 and output.shape[axis : axis + 1] != (1,)
+    return output.unsqueeze(axis) if lost else output

@@ -5,7 +5,7 @@ settings and its fused activation.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,14 +53,14 @@ class NoisyGain(MemberNorm):
 class ElementNoise(NoiseLayer):
     """Multiplies each element by 1 + alpha * eps."""
 
-    def __init__(self, site: str, alpha: float, batch_axes: Sequence[int]) -> None:
-        super().__init__(site)
-        self.alpha, self.batch_axes = alpha, tuple(batch_axes)
+    def __init__(self, site: str, alpha: float, batch_axes: Mapping[str, Sequence[int]]) -> None:
+        super().__init__(site, batch_axes)
+        self.alpha = alpha
 
     def forward(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
         if self.draw is None:
             return x
-        noise = self.draw.normal_like(self.next_site(), x, self.batch_axes) * self.alpha
+        noise = self.draw.normal_like(self.next_site(), x, self.axes_of_batch(x.ndim)) * self.alpha
         # x + (x - shift) * noise, in one pass over the batch.
         return x * (1 + noise) if shift is None else torch.addcmul(-shift * noise, x, 1 + noise)
 
@@ -78,7 +78,7 @@ class ElementNoisyNorm(Wrapper):
 
     def forward(self, x: Tensor) -> Tensor:
         y, beta = self.inner(x), getattr(self.inner, "bias", None)
-        if beta is not None and self.channel_axis == 1:
+        if beta is not None and beta.ndim == 1 and self.channel_axis == 1:
             beta = beta.reshape(-1, *[1] * (y.ndim - 2))
         return self.after(self.noise(y, beta))
 
@@ -89,7 +89,9 @@ class ModeSampler(NetworkSampler):
     class_weights: Tensor
 
     def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
-        mode = self.next_member()
+        # Its own count: a loop that also calls the model at each step would otherwise skip modes.
+        mode = self.steps % self.members
+        self.steps += torch.is_grad_enabled()
         return criterion(
             self.training_draws(inputs, [mode])[0],
             class_weights=self.class_weights[mode] if self.class_weights.shape[1] > 1 else None,
@@ -126,7 +128,7 @@ class ABNN(Method):
             if reason := self._obstacle(site, module_at(survey.net, site.path)):
                 skips.append(Skip(site.path, reason))
             else:
-                settings = {"channel_axis": site.channel_axis, "batch_axes": list(site.batch_axes)}
+                settings = {"channel_axis": site.channel_axis, "batch_axes": site.batch_axes}
                 edits.append(
                     Edit(site.path, f"norm with {self.modes} modes and {self.noise} noise", settings)
                 )

@@ -1,6 +1,6 @@
 """MC dropout (Gal and Ghahramani, 2016): dropout that stays on in prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -34,9 +34,11 @@ class Dropout(NoiseLayer):
 
     rate: Tensor
 
-    def __init__(self, site: str, rate: float, batch_axes: Sequence[int], channel_axis: int | None) -> None:
-        super().__init__(site)
-        self.batch_axes, self.channel_axis = tuple(batch_axes), channel_axis
+    def __init__(
+        self, site: str, rate: float, batch_axes: Mapping[str, Sequence[int]], channel_axis: int | None
+    ) -> None:
+        super().__init__(site, batch_axes)
+        self.channel_axis = channel_axis
         self.register_buffer("rate", torch.tensor(rate))
 
     @property
@@ -47,13 +49,13 @@ class Dropout(NoiseLayer):
     def forward(self, x: Tensor) -> Tensor:
         if self.draw is None:
             return x
-        shape = list(x.shape)
+        shape, batch_axes = list(x.shape), self.axes_of_batch(x.ndim)
         if self.channel_axis is not None:
             shape = [
-                size if axis in (*self.batch_axes, self.channel_axis % x.ndim) else 1
+                size if axis in (*batch_axes, self.channel_axis % x.ndim) else 1
                 for axis, size in enumerate(shape)
             ]
-        kept = self.draw.uniform_like(self.next_site(), x, self.batch_axes, shape) >= self.rate
+        kept = self.draw.uniform_like(self.next_site(), x, batch_axes, shape) >= self.rate
         return x * (kept / (1 - self.rate.float())).to(x.dtype)
 
 
@@ -112,6 +114,10 @@ class MCDropout(Method):
             if not s.after_dropout and not any(is_within(o.path, s.path) for o in running)
         ]
         edits = [self._edit(site, TAKEN_OVER, site.rate, site.channel_axis) for site in running]
+        entered = {site.path for site in survey.sites if site.call is None and site.output_shape}
+        for edit in edits:
+            if edit.settings["call"] is not None and edit.path not in entered:
+                edit.settings["outside_forward"] = True
         for site in new_sites:
             axis = channel_axis_of(survey, site, site.input_shape or ()) if self.noise == "channel" else None
             edits.append(self._edit(site, INSERTED, _DEFAULT_RATE, axis))
@@ -139,13 +145,18 @@ class MCDropout(Method):
         ]
 
     def _edit(self, site: Site, action: str, rate: float, channel_axis: int | None) -> Edit:
-        settings = {"rate": self.p or rate, "batch_axes": list(site.batch_axes), "channel_axis": channel_axis}
+        settings = {"rate": self.p or rate, "batch_axes": site.batch_axes, "channel_axis": channel_axis}
         return Edit(site.path, action, settings | {"call": site.call})
 
     def build(self, setup: Setup) -> Sampler:
         net = setup.net
         setup.train_region()
         modules = [module_at(net, edit.path) for edit in setup.plan.edits]
+        entered_sideways = {
+            m
+            for m, edit in zip(modules, setup.plan.edits, strict=True)
+            if edit.settings.get("outside_forward")
+        }
         calls: dict[nn.Module, dict[int, nn.Module]] = {}
         for edit, module in zip(setup.plan.edits, modules, strict=True):
             settings = edit.settings
@@ -159,7 +170,7 @@ class MCDropout(Method):
                     net, module, DropoutBefore(module, layer) if edit.action == INSERTED else layer
                 )
         for owner, layers in calls.items():
-            take_over_calls(owner, layers)
+            take_over_calls(owner, layers, net if owner in entered_sideways else owner)
         return NetworkSampler(net.to(setup.example.tensors()[0].device), samples=_DRAWS)
 
     def tune(self, model: UncertainModel, val: Data) -> None:
@@ -187,10 +198,13 @@ def _own_dropout(survey: Survey) -> list[Site]:
 
 def _takes_raw_input(site: Site, survey: Survey) -> bool:
     """Whether no layer with weights runs before it."""
+    leaves = {path: module for path, module in survey.net.named_modules() if not any(module.children())}
     weighted = (
         s
         for s in survey.sites
-        if s.use != "unused" and (s.kind in ("linear", "conv") or "Embedding" in s.layer)
+        if s.use != "unused"
+        and s.kind != "norm"
+        and (s.kind in ("linear", "conv") or (s.path in leaves and [*leaves[s.path].parameters()]))
     )
     return site.order <= min((s.order for s in weighted), default=site.order)
 

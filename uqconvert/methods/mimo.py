@@ -186,7 +186,9 @@ def _entrance(survey: Survey, first: Site, head: Site) -> Site:
 
 
 def _has_batch_first(site: Site) -> bool:
-    return site.batch_axes == (0,) and all(s and s[0] == 2 for s in (site.input_shape, site.output_shape))
+    return all(axes == [0] for axes in site.batch_axes.values()) and all(
+        s and s[0] == 2 for s in (site.input_shape, site.output_shape)
+    )
 
 
 @torch.no_grad()

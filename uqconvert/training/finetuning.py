@@ -67,7 +67,8 @@ def finetune(
     """
     recipe = _recipe(model, epochs=epochs, lr=lr, batch_size=batch_size, optimizer=optimizer, distil=distil)
     home, place = model.device, resolve_device(device)
-    before, task, preprocessing = copy_of_state(model), copy.deepcopy(model.task), model.preprocessing
+    before, task = copy_of_state(model), copy.deepcopy(model.task)
+    preprocessing, class_names = model.preprocessing, model.class_names
     try:
         model.eval().to(place)
         model.task = task.uncalibrated()
@@ -99,7 +100,7 @@ def finetune(
         )
     except BaseException:
         restore_state(model, before, resize=True)
-        model.task, model.preprocessing = task, preprocessing
+        model.task, model.preprocessing, model.class_names = task, preprocessing, class_names
         raise
     finally:
         freeze_statistics(model, False)
@@ -129,6 +130,8 @@ def _without_training(
     if model.record.get("calibrated"):
         model.task = before
     elif model.sampler.is_fitted() and not model.method.lacks_spread_until_trained():
+        if val is not None:
+            model.method.tune(model, val)
         model.task.after_training(_evidence(model, train, val))
     return model
 

@@ -1,13 +1,14 @@
 """Keep a fine-tune's state after each epoch, so that an interrupted one can go on."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from uqconvert.errors import UQError, brief
-from uqconvert.files.atomic import replacing
+from uqconvert.files.atomic import check_writable, replacing
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.state import copy_of_state, restore_state
 from uqconvert.messages import note
@@ -19,6 +20,9 @@ class Journal:
     def __init__(self, model: UncertainModel, path: Path | None, identity: str, resume: bool) -> None:
         self.model, self.path, self.identity = model, path, identity
         self.saved: dict[str, Any] | None = None
+        if path is not None:
+            check_writable(path)
+            _check_is_not_other_data(path)
         if resume and path is not None and path.exists():
             self.saved = self._read(path)
             note(f"Resuming after epoch {self.saved['epoch']}.")
@@ -68,3 +72,14 @@ class Journal:
 
     def _counters(self) -> list[Any]:
         return [module for module in self.model.modules() if isinstance(vars(module).get("steps"), int)]
+
+
+def _check_is_not_other_data(path: Path) -> None:
+    if not path.exists() or path.suffix == ".resume" or not path.stat().st_size:
+        return
+    with suppress(Exception):  # Whatever cannot be read is not a journal.
+        if {"identity", "stage"} <= torch.load(path, map_location="cpu", weights_only=True, mmap=True).keys():
+            return
+    raise UQError(
+        f"{path} exists, and is not the state of an interrupted run.", "Give checkpoint= a new name."
+    )

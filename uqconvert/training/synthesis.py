@@ -38,7 +38,8 @@ def synthesise(
             "With no data, inputs are synthesised from BatchNorm statistics, and this model has none that serve.",
             "Pass a folder of images with --data (they need no labels), or use --finetune 0.",
         )
-    net = scratch_copy(net).eval()
+    net = scratch_copy(net)
+    net.eval()
     x = _starting_noise(net, example, seed, count).requires_grad_()
     mismatches: list[Tensor] = []
     for module in filter(has_statistics, net.modules()):

@@ -71,7 +71,9 @@ class PackedNetwork(Wrapper):
             own = scratch_copy(layer) if stays else copy.deepcopy(layer)
             replace_module(net, net.get_submodule(path), own.to(like.device, like.dtype))
         # Train mode empties the caches that some layers keep.
-        return net.train().eval()
+        net.train()
+        net.eval()
+        return net
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         leaves = pytree.tree_leaves((args, kwargs))

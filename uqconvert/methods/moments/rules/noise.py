@@ -25,7 +25,7 @@ def _scaled_by_noise(x: Gaussian | Tensor, var: Tensor | float, shift: Tensor | 
 def dropout(layer: Dropout, x: Gaussian | Tensor) -> Gaussian:
     rate = layer.rate.float()
     result = _scaled_by_noise(x, rate / (1 - rate))
-    if layer.channel_axis is not None and x.ndim > len(layer.batch_axes) + 1:
+    if layer.channel_axis is not None and x.ndim > len(layer.axes_of_batch(x.ndim)) + 1:
         result.independent = False
     if x.ndim == 2:
         result.drop_rate = rate.clone()
