@@ -19,7 +19,8 @@ from torch import nn
 import uqconvert as uq
 from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for, open_unlabelled
-from uqconvert.evaluation.scoring import measure, ood_scores, source_model
+from uqconvert.evaluation.results import ood_scores
+from uqconvert.evaluation.scoring import measure, source_model
 from uqconvert.files.sources import load_source
 
 PREPROCESSING = {"input_size": 32, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -61,7 +62,7 @@ def fitted(data: Path, row: Row, settings: dict[str, Any]) -> tuple[uq.Uncertain
             model, None if row.data_free else data / "cifar10/train", row.epochs, progress=False, **settings
         )
     seconds = time.process_time() - started
-    return uq.calibrate(model, data / "cifar10/val"), seconds
+    return uq.calibrate(model, data / "cifar10/val", coverage=None, false_alarm=None), seconds
 
 
 def scores(model: uq.UncertainModel, data: Path, split: str) -> dict[str, Any]:

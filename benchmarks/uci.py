@@ -13,6 +13,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ RATES = (0.005, 0.01, 0.05, 0.1)
 DRAWS, DRAWS_FOR_TAU = 10_000, 500
 VALIDATION_SHARE, MOST_VALIDATION_ROWS = 0.15, 600
 LEAST_MARGIN, WANTED_SPEED_UP = 0.02, 60
+fit_tau = partial(uq.calibrate, coverage=None, false_alarm=None)
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ def trained(split: Split, rate: float, folder: Path) -> uq.UncertainModel:
         precision=None,
         progress=False,
     )
-    uq.calibrate(model, split.val, samples=DRAWS_FOR_TAU)
+    fit_tau(model, split.val, samples=DRAWS_FOR_TAU)
     uq.save(model, path)
     return model
 
@@ -150,9 +152,9 @@ def timed(work: Callable[[], Any], least_seconds: float = 0.02) -> tuple[Any, fl
 
 def score_split(split: Split, model: uq.UncertainModel) -> dict[str, dict[str, float]]:
     """Each of the three gets its own tau."""
-    moments, plain = uq.calibrate(uq.convert(model, "moments"), split.val), copy.deepcopy(model)
+    moments, plain = fit_tau(uq.convert(model, "moments"), split.val), copy.deepcopy(model)
     with plain.noise_off():
-        source = score(uq.calibrate(plain, split.val), split.test)
+        source = score(fit_tau(plain, split.val), split.test)
     return {"source": source, "mc": score(model, split.test, DRAWS), "mp": score(moments, split.test)}
 
 

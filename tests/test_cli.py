@@ -34,7 +34,7 @@ def test_help_does_not_import_torch():
     assert output.endswith("False\n") and all(name in output for name in METHODS)
 
 
-@pytest.mark.parametrize("command", [*METHODS, "inspect", "predict", "evaluate", "calibrate"])
+@pytest.mark.parametrize("command", [*METHODS, "inspect", "predict", "evaluate", "calibrate", "compare"])
 def test_each_command_has_help_with_an_example(capsys, command):
     status, out, _ = run(capsys, command, "--help")
     assert status == 0 and f"uqconvert {command} resnet50" in " ".join(out.split()).replace("- ", "-")

@@ -8,11 +8,14 @@ from uqconvert.methods import METHODS
 
 if TYPE_CHECKING:
     from uqconvert import metrics
+    from uqconvert.comparison import compare
     from uqconvert.conversion import convert
     from uqconvert.evaluation.calibration import calibrate
-    from uqconvert.evaluation.scoring import evaluate
+    from uqconvert.evaluation.results import evaluate
     from uqconvert.files.saving import load, save
     from uqconvert.inference.model import UncertainModel
+    from uqconvert.report import plots
+    from uqconvert.report.page import write_report
     from uqconvert.tasks.prediction import Prediction
     from uqconvert.training.finetuning import finetune
 
@@ -23,12 +26,15 @@ __all__ = [
     "UQWarning",
     "UncertainModel",
     "calibrate",
+    "compare",
     "convert",
     "evaluate",
     "finetune",
     "load",
     "metrics",
+    "plots",
     "save",
+    "write_report",
 ]
 __all__ += [entry.class_name for entry in METHODS.values()]
 
@@ -38,16 +44,19 @@ _MODULES = {
     "UncertainModel": "uqconvert.inference.model",
     "calibrate": "uqconvert.evaluation.calibration",
     "convert": "uqconvert.conversion",
-    "evaluate": "uqconvert.evaluation.scoring",
+    "compare": "uqconvert.comparison",
+    "evaluate": "uqconvert.evaluation.results",
+    "write_report": "uqconvert.report.page",
     "finetune": "uqconvert.training.finetuning",
     "load": "uqconvert.files.saving",
     "save": "uqconvert.files.saving",
 } | {entry.class_name: entry.module for entry in METHODS.values()}
+_SUBMODULES = {"metrics": "uqconvert.metrics", "plots": "uqconvert.report.plots"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "metrics":
-        return import_module("uqconvert.metrics")
+    if name in _SUBMODULES:
+        return import_module(_SUBMODULES[name])
     if name not in _MODULES:
         raise AttributeError(f"module 'uqconvert' has no attribute '{name}'")
     return getattr(import_module(_MODULES[name]), name)

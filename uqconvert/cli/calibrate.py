@@ -20,18 +20,22 @@ def calibrate(
     val: Annotated[
         Path, typer.Option(metavar="DIR", help="Labelled data that the model has not been trained on.")
     ],
+    coverage: Annotated[
+        float, typer.Option(help="The share of inputs whose set or interval holds the truth.")
+    ] = 0.9,
+    false_alarm: Annotated[float, typer.Option(help="The share of familiar inputs that are flagged.")] = 0.05,
     arch: shared.Arch = None,
     output: shared.Output = None,
     device: shared.Device = "auto",
 ) -> None:
-    """Fit the amount of noise and a temperature, and store them in FILE, or in the file that -o names.
+    """Fit the noise, a temperature, prediction sets and an out-of-distribution flag, and store them in FILE or -o.
 
     Example: uqconvert calibrate resnet50.abnn.safetensors --val val/
     """
     model, output = load_converted(file, arch, device), output or file
     check_output(output, [])
     data = open_training_data(model, val, "val")
-    calibration.calibrate(model, data)
+    calibration.calibrate(model, data, coverage=coverage, false_alarm=false_alarm)
     save(model, output)
     rows = {}
     if (source := source_model(model)) is not None:

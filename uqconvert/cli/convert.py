@@ -17,6 +17,7 @@ from uqconvert.data.sources import Data, has_split
 from uqconvert.errors import UQError
 from uqconvert.evaluation.calibration import calibrate, fit_task
 from uqconvert.evaluation.opening import open_training_data, require_labels
+from uqconvert.evaluation.overlap import warn_if_trained_on
 from uqconvert.evaluation.scoring import source_model
 from uqconvert.evaluation.summary import Rows, score_rows, warn_if_near_chance, warn_if_worse
 from uqconvert.files.saving import save
@@ -112,9 +113,10 @@ class _Job:
         if not self.fits and self.train is not None and self.flags.finetune is None:
             note(f"{model.method.name} needs no training, so none is done. Pass --finetune EPOCHS for some.")
         if self.val is not None and self.fits:
+            warn_if_trained_on(model, self.val)
             fit_task(model, self.val)
         elif self.val is not None:
-            calibrate(model, self.val)
+            calibrate(model, self.val, coverage=None, false_alarm=None)
         save(model, self.output)
         self.journal.unlink(missing_ok=True)
         self._report(self.val or held)

@@ -1,6 +1,5 @@
 """`uqconvert evaluate`"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,18 +7,24 @@ import typer
 
 from uqconvert.cli import flags as shared
 from uqconvert.cli.flags import SourceFlags
-from uqconvert.cli.loading import load_converted, load_sources
-from uqconvert.cli.output import print_scores, print_table
-from uqconvert.evaluation import scoring
+from uqconvert.cli.loading import check_report, load_converted, load_sources, named_sets
+from uqconvert.cli.output import print_result
+from uqconvert.evaluation import results
+from uqconvert.evaluation.anomalies import open_with_anomalies
+from uqconvert.evaluation.opening import open_for
 from uqconvert.messages import note
+from uqconvert.report.page import write_report
 
 
 def evaluate(
     file: shared.File,
     data: Annotated[Path, typer.Option(metavar="DIR", help="Labelled test data.")],
-    ood: Annotated[
-        list[Path] | None, typer.Option(metavar="DIR", help="Unfamiliar inputs. Repeat it for several sets.")
+    ood: shared.Ood = None,
+    anomaly: Annotated[
+        list[int] | None,
+        typer.Option(metavar="VALUE", help="A mask value of unfamiliar pixels. Repeat it for several."),
     ] = None,
+    report: shared.Report = None,
     source: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The source, where the file no longer holds it.")
     ] = None,
@@ -34,34 +39,23 @@ def evaluate(
 
     Example: uqconvert evaluate resnet50.abnn.safetensors --data test/ --ood other/
     """
+    check_report(report)
     model = load_converted(file, arch, device)
     net = load_sources([source], arch and arch[:1], SourceFlags())[0].net if source else None
-    names = [path.resolve().name for path in ood or ()]
-    sets = {
-        name if names.count(name) == 1 else str(path): path
-        for name, path in zip(names, ood or (), strict=True)
-    }
-    result = scoring.evaluate(
-        model, data, sets, source=net, samples=samples, seed=seed, precision=precision, progress=True
+    test = open_with_anomalies(model, data) if anomaly else open_for(model, data, "test")
+    result = results.evaluate(
+        model,
+        test,
+        named_sets(ood),
+        source=net,
+        anomalies=anomaly or (),
+        samples=samples,
+        seed=seed,
+        precision=precision,
+        progress=True,
     )
     if "source" not in result and model.origin.output is not None:
         note("The file no longer holds the source. Pass --source to score it too.")
-    if as_json:
-        print(json.dumps(result, indent=2))
-        return
-    rows = {
-        label: result[key]
-        for key, label in (("source", "source"), ("model", model.method.name))
-        if key in result
-    }
-    print_scores(rows, f"On {result['examples']} examples:")
-    if sets:
-        cells = [
-            (name, row, score.replace("_", " "), f"{figures['auroc']:.2%}")
-            for name in sets
-            for row, scores in rows.items()
-            for score, figures in scores["ood"][name].items()
-        ]
-        print_table(
-            ["Set", "Model", "Score", "AUROC"], cells, "\nTelling unfamiliar inputs from the test data:"
-        )
+    print_result(result, as_json)
+    if report:
+        write_report(result, report, model, test)

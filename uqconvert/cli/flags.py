@@ -30,6 +30,10 @@ Device = Annotated[str, typer.Option(help="auto (CUDA, then MPS, then CPU), or a
 Precision = Annotated[
     Literal["auto", "float32", "bfloat16"], typer.Option(help="auto is bfloat16 where the hardware has it.")
 ]
+Ood = Annotated[
+    list[Path] | None, typer.Option(metavar="DIR", help="Unfamiliar inputs. Repeat it for several sets.")
+]
+Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a page with plots.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

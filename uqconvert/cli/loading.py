@@ -10,12 +10,14 @@ from uqconvert.cli.flags import SourceFlags
 from uqconvert.data.files import table_preprocessing
 from uqconvert.data.sources import read_class_names
 from uqconvert.errors import UQError
+from uqconvert.files.atomic import check_writable
 from uqconvert.files.factories import is_factory
 from uqconvert.files.saving import check_replaceable, load
 from uqconvert.files.sources import Source, build_named, is_converted, load_source
 from uqconvert.hardware import resolve_device
 from uqconvert.inference.model import UncertainModel
 from uqconvert.messages import note
+from uqconvert.report import require_extra
 
 
 def load_converted(path: Path, arch: Sequence[str] | None, device: str) -> UncertainModel:
@@ -80,6 +82,23 @@ def conversion_settings(flags: SourceFlags, table: Path | None = None) -> dict[s
         "class_names": names,
         "num_classes": flags.num_classes,
     }
+
+
+def named_sets(paths: Sequence[Path] | None) -> dict[str, Path]:
+    """By their own names, or by their whole paths where those are the same."""
+    names = [path.resolve().name for path in paths or ()]
+    return {
+        name if names.count(name) == 1 else str(path): path
+        for name, path in zip(names, paths or (), strict=True)
+    }
+
+
+def check_report(report: Path | None) -> None:
+    if report is not None:
+        if report.suffix.lower() not in (".html", ".htm"):
+            raise UQError(f"The report {report} is a web page.", "Give it a name that ends in .html.")
+        require_extra()
+        check_writable(report)
 
 
 def check_output(output: Path, sources: Sequence[Path | None]) -> None:

@@ -19,7 +19,8 @@ _COMMANDS = {
     "inspect": "Show a model's architecture, sites and plan, and change nothing.",
     "predict": "Print each input's prediction and uncertainty.",
     "evaluate": "Score a converted model beside its source.",
-    "calibrate": "Fit the amount of noise and a temperature on validation data.",
+    "calibrate": "Fit a temperature, prediction sets and an out-of-distribution flag.",
+    "compare": "Try the methods on one checkpoint, rank them, and save the best.",
 }
 
 

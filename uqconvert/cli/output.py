@@ -1,6 +1,7 @@
 """Results, on standard output."""
 
-import math
+import csv
+import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,17 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_METRICS = {
-    "miou": ("mIoU", "{:.2%}"),
-    "accuracy": ("Accuracy", "{:.2%}"),
-    "rmse": ("RMSE", "{:.4g}"),
-    "nll": ("NLL", "{:.4f}"),
-    "ece": ("ECE", "{:.4f}"),
-    "coverage": ("Coverage", "{:.1%}"),
-    "width": ("Width", "{:.4g}"),
-    "mutual_information": ("Mutual information", "{:.5f}"),
-    "epistemic": ("Epistemic variance", "{:.4g}"),
-}
+from uqconvert.report.tables import scores_table, tables_of, verdict_of
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> None:
@@ -40,10 +31,27 @@ def printable(text: str) -> str:
 
 
 def print_scores(rows: Mapping[str, Mapping[str, Any]], title: str) -> None:
-    shown = [name for name in _METRICS if any(name in scores for scores in rows.values())]
+    print_table(*scores_table(rows, title))
 
-    def cell(name: str, value: float | None) -> str:
-        return "-" if value is None or math.isnan(value) else _METRICS[name][1].format(value)
 
-    cells = ([row, *(cell(name, scores.get(name)) for name in shown)] for row, scores in rows.items())
-    print_table(["", *(_METRICS[name][0] for name in shown)], cells, title)
+def print_result(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for table in tables_of(result):
+        print_table(*table)
+        print()
+    print(verdict_of(result))
+
+
+def print_csv_row(cells: Iterable[Any]) -> None:
+    csv.writer(sys.stdout, lineterminator="\n").writerow(
+        _as_text(cell) if isinstance(cell, str) else cell for cell in cells
+    )
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run text that starts like a formula, and turn text like 007 or 1-2 into a number or date."""
+    cell = printable(cell)
+    looks_numeric = any(map(str.isdigit, cell)) and not cell.strip("0123456789.,:/+-eE% ")
+    return f"'{cell}" if looks_numeric or cell.lstrip().startswith(("=", "+", "-", "@")) else cell

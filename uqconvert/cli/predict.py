@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uqconvert.cli import flags as shared
 from uqconvert.cli.loading import load_converted
-from uqconvert.cli.output import print_table
+from uqconvert.cli.output import print_csv_row, print_table
 from uqconvert.cli.records import MapWriter, records
 from uqconvert.data.images import UnreadableImage, find_images, warn_unreadable
 from uqconvert.data.preprocessing import TablePreprocessing
@@ -28,6 +28,7 @@ def predict(
     ],
     arch: shared.Arch = None,
     as_json: shared.Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     maps: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For segmentation: write each image's maps here.")
     ] = None,
@@ -40,6 +41,8 @@ def predict(
 
     With --json, each input is one line. Example: uqconvert predict resnet50.abnn.safetensors photos/
     """
+    if as_json and as_csv:
+        raise UQError("--json and --csv are two forms of the same output.", "Give one.")
     model = load_converted(file, arch, device)
     writer = None if maps is None else MapWriter(model, maps)
     examples, kept = _examples(model, inputs), []
@@ -56,7 +59,14 @@ def predict(
                 print(json.dumps(record), flush=True)
             else:
                 kept.append(record)
-    if kept:
+    if as_csv:
+        print_csv_row(kept[0])
+        for record in kept:
+            print_csv_row(
+                json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+                for value in record.values()
+            )
+    elif kept:
         print_table(list(kept[0]), ([_cell(value) for value in record.values()] for record in kept))
 
 

@@ -22,7 +22,35 @@ def records(model: UncertainModel, prediction: Prediction) -> list[dict[str, Any
     columns = (
         _regression_columns(prediction) if prediction.probs is None else _class_columns(model, prediction)
     )
+    columns |= _set_columns(model, prediction)
+    if prediction.is_ood is not None:
+        columns["is_ood"] = prediction.is_ood.tolist()
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _set_columns(model: UncertainModel, prediction: Prediction) -> dict[str, list[Any]]:
+    found = prediction.prediction_set
+    if isinstance(found, tuple):
+        return {name: _by_input(end) for name, end in zip(("set_lower", "set_upper"), found, strict=True)}
+    if found is None:
+        return {}
+    if model.task.name == "segmentation":
+        return {"mean_set_size": found.sum(1).flatten(1).float().mean(1).tolist()}
+    if model.task.name == "multilabel":
+        return {"possible_classes": _names_where(model, found[:, 1])}
+    return {"prediction_set": _names_where(model, found)}
+
+
+def _name_of(model: UncertainModel, index: int) -> str:
+    return model.class_names[index] if model.class_names else str(index)
+
+
+def _names_where(model: UncertainModel, chosen: Tensor) -> list[list[str]]:
+    return [[_name_of(model, index) for index in row.nonzero()[:, 0].tolist()] for row in chosen]
+
+
+def _by_input(values: Tensor) -> list[Any]:
+    return values.reshape(len(values), -1).squeeze(1).tolist()
 
 
 def _regression_columns(prediction: Prediction) -> dict[str, list[Any]]:
@@ -31,26 +59,22 @@ def _regression_columns(prediction: Prediction) -> dict[str, list[Any]]:
         columns["lower_95"], columns["upper_95"] = prediction.interval(_INTERVAL)
     else:
         del columns["variance"], columns["aleatoric"]
-    return {name: values.reshape(len(values), -1).squeeze(1).tolist() for name, values in columns.items()}
+    return {name: _by_input(values) for name, values in columns.items()}
 
 
 def _class_columns(model: UncertainModel, prediction: Prediction) -> dict[str, list[Any]]:
-    def name_of(index: int) -> str:
-        return model.class_names[index] if model.class_names else str(index)
-
     figures = {name: getattr(prediction, name) for name in ("confidence", *_UNCERTAINTIES)}
     if model.task.name == "segmentation":
         return {name: values.flatten(1).mean(1).tolist() for name, values in figures.items()}
     if model.task.name == "multilabel":
-        present = [[name_of(index) for index in row.nonzero()[:, 0].tolist()] for row in prediction.label]
         return {
-            "classes": present,
+            "classes": _names_where(model, prediction.label),
             "probs": prediction.probs.tolist(),
             **{name: figures[name].tolist() for name in _UNCERTAINTIES},
         }
     labels = prediction.label.tolist()
     return {
-        "class": list(map(name_of, labels)),
+        "class": [_name_of(model, label) for label in labels],
         "label": labels,
         **{name: values.tolist() for name, values in figures.items()},
     }

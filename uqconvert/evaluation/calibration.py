@@ -1,4 +1,4 @@
-"""`calibrate`: fit the amount of noise, then the task's temperature, on validation data."""
+"""`calibrate`: fit the amount of noise, the temperature and the thresholds on validation data."""
 
 import copy
 import math
@@ -10,10 +10,12 @@ import torch
 from uqconvert.data.datasets import LoaderData
 from uqconvert.data.sources import Data
 from uqconvert.evaluation.opening import Columns, open_training_data, require_labels
+from uqconvert.evaluation.overlap import warn_if_trained_on
 from uqconvert.evaluation.scoring import draws_on
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import Request
-from uqconvert.messages import note
+from uqconvert.inference.thresholds import Thresholds, examples_needed
+from uqconvert.messages import note, warn
 from uqconvert.options import check_range
 from uqconvert.tasks import Task
 from uqconvert.tasks.base import Held
@@ -25,24 +27,50 @@ _NLL_MARGIN = 0.01
 
 
 def calibrate(
-    model: UncertainModel, val: Any, *, target: Columns = (), samples: int | None = None
+    model: UncertainModel,
+    val: Any,
+    *,
+    coverage: float | None = 0.9,
+    false_alarm: float | None = 0.05,
+    target: Columns = (),
+    samples: int | None = None,
 ) -> UncertainModel:
     """Works in place. `val` must be labelled, and new to both the source and the fine-tune.
 
+    Half of it sets the noise and the temperature. The other half, which tuned nothing, sets prediction sets
+    that hold the truth for a share `coverage` of inputs, and a flag that a share `false_alarm` of familiar
+    ones raise. With None for both, all of `val` tunes.
     `target` names a table's target columns. `samples` is the number of draws that predictions will use.
     """
     if samples is not None:
         check_range("samples", samples, at_least=1)
+    needed = examples_needed(coverage, false_alarm)
     data = require_labels(open_training_data(model, val, "val", target), "Calibration")
     model.require_fitted()
-    model.method.tune(model, data)
-    fit_task(model, data, samples)
+    warn_if_trained_on(model, data)
+    tuning, untouched = _halves(data, needed)
+    model.method.tune(model, tuning)
+    fit_task(model, tuning, samples)
+    if untouched is not None:
+        batches = (
+            (model.task.combine(draws), y) for draws, y in draws_on(model, untouched, Request(samples))
+        )
+        model.thresholds = Thresholds.fit(model.task, batches, coverage, false_alarm)
     return model
+
+
+def _halves(data: Data, needed: int) -> tuple[Data, Data | None]:
+    if needed and data.size is not None and data.size < 2 * needed:
+        warn(
+            f"No prediction sets or out-of-distribution flag were fitted: they take {2 * needed} examples, not {data.size}."
+        )
+        return data, None
+    return data.hold_out(0.5, seed=0) if needed else (data, None)
 
 
 def fit_task(model: UncertainModel, val: Data, samples: int | None = None) -> None:
     model.task.calibrate(hold_draws(model, val, samples=samples))
-    model.record["calibrated"] = True
+    model.record["calibrated"], model.thresholds = True, Thresholds()
 
 
 def hold_draws(

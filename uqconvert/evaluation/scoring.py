@@ -1,18 +1,16 @@
-"""`evaluate`: stream data through a model and its source, and score both."""
+"""Stream data through a model, and keep a few figures for each example."""
 
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from uqconvert import metrics
 from uqconvert.data.sources import Data
-from uqconvert.evaluation.opening import open_for, open_unlabelled, require_labels
 from uqconvert.graph.copying import working_copy
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
@@ -26,61 +24,6 @@ from uqconvert.tasks.prediction import Draws
 Measures = dict[str, Tensor]
 _INPUT_ELEMENTS_PER_BATCH = 2**18
 _MAP_ELEMENTS_PER_BATCH = 2**22
-
-
-def evaluate(
-    model: UncertainModel,
-    data: Any,
-    ood: Mapping[str, Any] | None = None,
-    *,
-    source: nn.Module | None = None,
-    samples: int | None = None,
-    seed: int = 0,
-    precision: str | None = None,
-    progress: bool = False,
-) -> dict[str, Any]:
-    """Scores as JSON: under "model" and, if it is given or the model still holds it, under "source".
-
-    Each has the task's metrics, and under "ood" the AUROC of each uncertainty score for each named set.
-    """
-    test = require_labels(open_for(model, data, "test"), "Evaluation")
-    others = {name: open_unlabelled(model, each) for name, each in (ood or {}).items()}
-    models = {"model": (model, Request(samples, seed)), "source": (source_model(model, source), Request())}
-    result: dict[str, Any] = {"task": model.task.name, "method": model.method.name, "examples": test.size}
-    for row, (scored, request) in models.items():
-        if scored is not None:
-            known = measure(
-                scored, test, request=request, precision=precision, title=f"Scoring the {row}" * progress
-            )[0]
-            result[row] = scored.task.summarise(known)
-            result[row]["ood"] = {
-                name: ood_scores(
-                    known, measure(scored, each, request=request, precision=precision, labelled=False)[0]
-                )
-                for name, each in others.items()
-            }
-    return _without_nan(result)
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN. A figure that is not defined, such as the mean over no errors, is None."""
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def ood_scores(known: Measures, unfamiliar: Measures) -> dict[str, dict[str, float]]:
-    names = {
-        "entropy": "entropy",
-        "epistemic": "mutual_information" if "entropy" in known else "epistemic",
-        "variance": "variance",
-    }
-    scores = {}
-    for column, name in names.items():
-        if column in known:
-            both = torch.cat([known[column], unfamiliar[column]])
-            scores[name] = {"auroc": metrics.auroc(both, torch.arange(len(both)) >= len(known[column]))}
-    return scores
 
 
 class _NoiselessSampler(NetworkSampler):
@@ -156,9 +99,18 @@ def measure(
     """Figures for each example, under each of `tasks` (default: the model's own), from one set of draws."""
     tasks = tasks or [model.task]
     columns: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in tasks]
+    seen = 0
     for stream, targets in draws_on(model, data, request, precision, title):
         draws = stream if len(tasks) == 1 else list(stream)
         for task, kept in zip(tasks, columns, strict=True):
-            for name, values in task.measure(task.combine(draws), targets if labelled else None).items():
-                kept[name].append(values.cpu())
+            prediction = task.combine(draws)
+            rows = torch.arange(len(prediction.epistemic))
+            keep(kept, {"example": rows, **task.measure(prediction, targets if labelled else None)}, seen)
+        seen += len(rows)
     return [{name: torch.cat(parts) for name, parts in kept.items()} for kept in columns]
+
+
+def keep(columns: dict[str, list[Tensor]], measures: Measures, seen: int) -> None:
+    """Add a batch. "example" says which input each figure is of: a map or a set of labels has several."""
+    for name, values in measures.items():
+        columns[name].append((values + seen if name == "example" else values).cpu())

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from uqconvert import __version__
@@ -15,6 +16,7 @@ from uqconvert.errors import UQError, brief
 from uqconvert.graph.plan import Plan
 from uqconvert.inference.model import Origin, UncertainModel
 from uqconvert.inference.probe import Probe
+from uqconvert.inference.thresholds import Thresholds
 from uqconvert.limits import MAX_MANIFEST_BYTES, MAX_MANIFEST_DEPTH, MAX_MEMBERS
 from uqconvert.methods import method_class
 from uqconvert.methods.base import Method
@@ -41,6 +43,7 @@ class Manifest:
     preprocessing: Preprocessing | None
     class_names: tuple[str, ...] | None
     record: dict[str, Any]
+    thresholds: Thresholds
     dtype: torch.dtype
     parts: tuple["Manifest", ...]
 
@@ -55,6 +58,7 @@ class Manifest:
             model.preprocessing,
             model.class_names,
             model.record,
+            model.thresholds,
             model.dtype,
             parts,
         )
@@ -139,6 +143,7 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "preprocessing": manifest.preprocessing and manifest.preprocessing.to_dict(),
         "class_names": manifest.class_names,
         "record": manifest.record,
+        "thresholds": asdict(manifest.thresholds),
         "dtype": str(manifest.dtype).removeprefix("torch."),
         "parts": [_to_json(part) for part in manifest.parts],
     }
@@ -161,6 +166,7 @@ def _from_json(raw: Mapping[str, Any]) -> Manifest:
         resolve_preprocessing(raw["preprocessing"]),
         None if raw["class_names"] is None else tuple(map(str, raw["class_names"])),
         dict(raw["record"]),
+        TypeAdapter(Thresholds).validate_python(raw.get("thresholds", {})),
         _DTYPES[raw["dtype"]],
         tuple(map(_from_json, raw["parts"])),
     )

@@ -104,7 +104,7 @@ def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module], stored: int) -> 
     model = UncertainModel(
         sampler, method, manifest.task, plan, manifest.origin, manifest.preprocessing, manifest.class_names
     )
-    model.record = dict(manifest.record)
+    model.record, model.thresholds = dict(manifest.record), manifest.thresholds
     return model
 
 

@@ -19,6 +19,8 @@ from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.probe import Probe, digest
 from uqconvert.inference.sampler import Request, Sampler
+from uqconvert.inference.thresholds import Thresholds
+from uqconvert.inference.views import check_views, draws_on_views
 from uqconvert.tasks import Task
 from uqconvert.tasks.prediction import Draws, Prediction
 
@@ -57,7 +59,10 @@ class UncertainModel(nn.Module):
         self.preprocessing, self.class_names = preprocessing, class_names
         # Plain facts about how it was fitted, saved with it: "data_free", "calibrated", a method's diagnostics.
         self.record: dict[str, Any] = {}
+        self.thresholds = Thresholds()
         self._noise_on = True
+        if method.views:
+            check_views(self.probe_inputs())
         self.eval()
 
     @property
@@ -158,7 +163,8 @@ class UncertainModel(nn.Module):
         """
         self.task.warn_if_incomplete()
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
-            return self.task.combine(self.draws(inputs, request))
+            prediction = self.task.combine(self.draws(inputs, request))
+        return self.thresholds.apply(self.task, prediction) if self._noise_on else prediction
 
     def sample(
         self,
@@ -176,6 +182,8 @@ class UncertainModel(nn.Module):
                 centre = self.sampler.centre(inputs, request.plain)
                 return centre.expand(self.sampler.count(samples), *centre.shape).clone()
             self.require_fitted()
+            if self.method.views:
+                return torch.cat([chunk.sampled() for chunk in self.draws(inputs, request)])
             outputs = self.sampler.sample(inputs, request)
             if len(outputs) > 1 and torch.equal(outputs[0], outputs[-1]):
                 self.require_spread()
@@ -220,7 +228,8 @@ class UncertainModel(nn.Module):
             return
         self.require_fitted()
         first, differ = None, False
-        for chunk in self.sampler.draws(inputs, request):
+        draws = draws_on_views if self.method.views else type(self.sampler).draws
+        for chunk in draws(self.sampler, inputs, request):
             first = chunk.outputs[0] if first is None else first
             differ = differ or _differs(chunk, first)
             yield chunk

@@ -81,7 +81,7 @@ class Runner:
                     done += len(outputs)
         except StaleTrace:
             self._retrace(inputs, draws.draw(0), training=False)
-        for index in range(done, draws.count):
+        for index in draws.indices[done:]:
             yield self.plain(inputs, draws.draw(index))[None]
 
     def train(self, inputs: Inputs, draws: Sequence[Draw]) -> list[Tensor]:
@@ -105,20 +105,16 @@ class Runner:
         size = program.bytes_per_draw(
             t for slots in self.slots.values() if (t := getattr(*slots[0])) is not None
         )
-        done = 0
+        left = draws.indices
         chunk = min(_BATCHED_ELEMENTS // (program.tail_elements_per_row * rows + size // 4), 4096)
-        if min(chunk, draws.count) >= _FEWEST_BATCHED and program.batches_draws:
-            while (
-                done < draws.count
-                and (
-                    outputs := self._batched(
-                        built, program, shared, draws, range(done, min(done + chunk, draws.count))
-                    )
-                )
-                is not None
-            ):
-                yield outputs
-                done += len(outputs)
+        batched = min(chunk, len(left)) >= _FEWEST_BATCHED and program.batches_draws
+        while (
+            batched
+            and left
+            and (outputs := self._batched(built, program, shared, draws, left[:chunk])) is not None
+        ):
+            yield outputs
+            left = left[chunk:]
         keep = draws.recurs and size * draws.count <= _CACHE_BYTES
         key = (
             draws.key,
@@ -127,7 +123,7 @@ class Runner:
         if keep and built.prepared_for != key:
             built.prepared, built.prepared_for = {}, key
         prepared = built.prepared if keep else {}
-        for index in range(done, draws.count):
+        for index in left:
             draw = draws.draw(index)
             with self.lock:
                 values = prepared.get(index) or program.prepare(self.values(draw), keep)
@@ -263,7 +259,12 @@ class DrawPlan:
     seed: int | None
     per_input: bool = False
     recurs: bool = False
+    only: int | None = None
     blocks: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def indices(self) -> range:
+        return range(self.count) if self.only is None else range(self.count)[self.only % self.count :][:1]
 
     @property
     def key(self) -> Hashable:

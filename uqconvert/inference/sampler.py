@@ -26,6 +26,8 @@ class Request:
     seed: int = 0
     per_input: bool = False
     plain: bool = False
+    # Only this one of the draws. A sampler that gets all of them from one pass gives them all.
+    only: int | None = None
 
     def __post_init__(self) -> None:
         if self.samples is not None:
@@ -157,8 +159,10 @@ class NetworkSampler(Sampler):
                 "Leave out per_input, or use mc-dropout, or abnn with noise='element'.",
             )
         count = self.count(request.samples)
-        plan = DrawPlan(count, self.members, request.seed, request.per_input, count <= self.count(None))
-        plain = (self.runner.plain(inputs, plan.draw(index))[None] for index in range(count))
+        plan = DrawPlan(
+            count, self.members, request.seed, request.per_input, count <= self.count(None), request.only
+        )
+        plain = (self.runner.plain(inputs, plan.draw(index))[None] for index in plan.indices)
         chunks = plain if request.plain else self.runner.infer(inputs, plan)
         return (Draws(_with_batch_axis(chunk, inputs, axis=1)) for chunk in chunks)
 

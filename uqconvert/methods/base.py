@@ -87,6 +87,8 @@ class Method(ABC):
     include: tuple[str, ...] = option((), "Convert only the modules whose paths match this glob.")
     exclude: tuple[str, ...] = option((), "Leave the modules whose paths match this glob as they are.")
 
+    views: bool = option(False, "Give each draw its own view of the image: a flip, a small shift.")
+
     def __post_init__(self) -> None:
         check_options(self)
 

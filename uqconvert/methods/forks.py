@@ -35,6 +35,9 @@ class ForkSampler(MemberSampler, NetworkSampler):
     def is_fitted(self) -> bool:
         return self.sets.count == self.members
 
+    def shares_for(self, request: Request, shares: list[float]) -> list[float]:
+        return shares if request.only is None else [shares[request.only % self.members]]
+
     def member_draws(self, inputs: Inputs, request: Request) -> Iterator[list[Draws]]:
         for chunk in NetworkSampler.draws(self, inputs, request):
             yield from ([Draws(outputs)] for outputs in torch.split(chunk.outputs, 1))

@@ -37,8 +37,13 @@ class MemberSampler(Sampler):
     def member_draws(self, inputs: Inputs, request: Request) -> Iterator[list[Draws]]:
         """The draws of each member in turn."""
 
+    def shares_for(self, request: Request, shares: list[float]) -> list[float]:
+        """Those of the members that `member_draws` gives for this request."""
+        return shares
+
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         shares = (self.shares * self.members).tolist() if self.shares.numel() else [1.0] * self.members
+        shares = self.shares_for(request, shares)
         for share, chunks in zip(shares, self.member_draws(inputs, request), strict=True):
             total = sum(chunk.weight * len(chunk.outputs) for chunk in chunks)
             yield from (replace(chunk, weight=chunk.weight * share / total) for chunk in chunks)

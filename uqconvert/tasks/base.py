@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
@@ -116,6 +116,18 @@ class Task(ABC):
     @abstractmethod
     def calibrate(self, held: Sequence[Held], quiet: bool = False) -> None:
         """Fit in place. The NLL on `held` must not rise."""
+
+    @abstractmethod
+    def unfamiliarity(self, prediction: Prediction) -> Tensor:
+        """One number for each input, higher for those that are out of distribution."""
+
+    @abstractmethod
+    def nonconformity(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        """The conformal score of each target, flattened."""
+
+    @abstractmethod
+    def prediction_set(self, prediction: Prediction, bound: float) -> Any:
+        """The targets whose conformal score is at most `bound`."""
 
     def tempered(self, outputs: Tensor) -> Tensor:
         """Raw outputs that hold as much of the calibration as they can, for the `uncalibrated` task to read."""

@@ -36,6 +36,7 @@ class _RunningMean:
         self.weight, self.count = 0.0, 0
         self.log_sums: dict[str, Tensor] = {}
         self.entropy: Tensor | float = 0.0
+        self.energy: Tensor | float = 0.0
         self.votes: Tensor | float = 0.0
 
     def add(self, logits: Tensor, weight: float, mean_logits: Tensor | None) -> None:
@@ -44,6 +45,7 @@ class _RunningMean:
         if mean_logits is not None:
             self._add_log("closed form", mean_logits.log_softmax(1), weight)
         self.entropy = self.entropy + share * _entropy(log_probs, 2).sum(0)
+        self.energy = self.energy - share * logits.logsumexp(2).sum(0)
         winners = logits.detach().argmax(2, keepdim=True)
         self.votes = self.votes + torch.zeros_like(logits).scatter_(2, winners, 1.0).sum(0)
         self.weight, self.count = self.weight + weight, self.count + len(logits)
@@ -65,7 +67,15 @@ class _RunningMean:
         confidence, label = probs.max(1)
         disagreement = (self.count**2 - votes.square().sum(1)) / max(self.count * (self.count - 1), 1)
         return Prediction(
-            entropy - epistemic, epistemic, probs, log_probs, entropy, label, confidence, disagreement
+            entropy - epistemic,
+            epistemic,
+            probs,
+            log_probs,
+            entropy,
+            label,
+            confidence,
+            disagreement,
+            energy=self.energy / self.weight,
         )
 
 
@@ -140,8 +150,13 @@ class Categorical(Task):
         return outputs / self.temperature
 
     def measure(self, prediction: Prediction, targets: Tensor | None) -> dict[str, Tensor]:
-        names = ("confidence", "entropy", "epistemic", "disagreement")
+        names = ("confidence", "entropy", "epistemic", "disagreement", "energy")
         measures = {name: getattr(prediction, name) for name in names}
+        # 1 - confidence, summed from the other classes: near 1 a float32 confidence has few values left.
+        top = prediction.log_probs.argmax(1, keepdim=True)
+        measures["doubt"] = prediction.log_probs.scatter(1, top, -math.inf).logsumexp(1).exp()
+        rows = torch.arange(len(top), device=top.device)
+        measures["example"] = rows.view(-1, *[1] * (top.ndim - 2)).expand_as(measures["doubt"])
         if targets is None:
             return {name: values.flatten() for name, values in measures.items()}
         labels = self.labels(targets, prediction.log_probs)
@@ -167,6 +182,8 @@ class Categorical(Task):
             "nll": mean(measures["nll"]),
             "brier": mean(measures["brier"]),
             "ece": metrics.calibration_error(measures["confidence"], correct),
+            "ece_equal_mass": metrics.calibration_error(measures["confidence"], correct, equal_mass=True),
+            "aurc": metrics.aurc(-measures["doubt"], correct),
             "entropy": mean(measures["entropy"]),
             **spread,
             "mutual_information_correct": mean(measures["epistemic"][correct]),
@@ -191,6 +208,16 @@ class Categorical(Task):
         self.temperature = min(
             (1.0, self.temperature, best), key=lambda temperature: measured(temperature, "nll")
         )
+
+    def unfamiliarity(self, prediction: Prediction) -> Tensor:
+        return prediction.entropy.reshape(len(prediction.entropy), -1).mean(1)
+
+    def nonconformity(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        return self.measure(prediction, targets)["nll"]
+
+    def prediction_set(self, prediction: Prediction, bound: float) -> Tensor:
+        """Whether each class is in the set, [batch, classes, ...]."""
+        return -prediction.log_probs <= bound
 
     def tempered(self, outputs: Tensor) -> Tensor:
         return outputs / self.temperature

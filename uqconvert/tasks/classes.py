@@ -57,10 +57,10 @@ class Segmentation(Categorical):
         return torch.cat([torch.zeros_like(logits), logits], 2) if self.outputs == 1 else logits
 
     def labels(self, targets: Tensor, like: Tensor) -> Tensor:
-        masks = self._resized(targets, like)
+        masks = self.resized(targets, like)
         return super().labels(masks.where(masks != self.ignore_index, IGNORED), like)
 
-    def _resized(self, masks: Tensor, like: Tensor) -> Tensor:
+    def resized(self, masks: Tensor, like: Tensor) -> Tensor:
         if masks.ndim == like.ndim - 1 and masks.shape[1:] != like.shape[2:]:
             masks = F.interpolate(masks[:, None].float(), like.shape[2:], mode="nearest-exact")[:, 0]
         return masks if masks.is_floating_point() else masks.long()
@@ -79,30 +79,38 @@ class Segmentation(Categorical):
         measures = {name: values[kept] for name, values in measures.items()}
         if targets is not None:
             labels, classes = self.labels(targets, prediction.log_probs), prediction.log_probs.shape[1]
-            pairs = (labels * classes + prediction.label)[labels != IGNORED]
-            measures["confusion"] = pairs.bincount(minlength=classes**2).view(1, classes, classes)
+            measures["areas"] = torch.stack(
+                [_areas(*pair, classes) for pair in zip(labels, prediction.label, strict=True)]
+            )
         return measures
 
     def summarise(self, measures: dict[str, Tensor]) -> dict[str, float]:
-        if "confusion" not in measures:
+        if "areas" not in measures:
             return super().summarise(measures)
-        confusion = measures["confusion"].sum(0).double()
-        overlap, present = confusion.diag(), confusion.sum(1) > 0
-        miou = (overlap / (confusion.sum(0) + confusion.sum(1) - overlap))[present].mean()
+        true, predicted, overlap = measures["areas"].sum(0).double()
+        miou = (overlap / (true + predicted - overlap))[true > 0].mean()
         return {
             "miou": miou.item(),
             **super().summarise(measures),
-            "accuracy": (overlap.sum() / confusion.sum()).item(),
+            "accuracy": (overlap.sum() / true.sum()).item(),
         }
 
     def thin(self, draws: Iterable[Draws], targets: Tensor) -> Held:
         thinned = []
         for chunk in draws:
-            masks = self._resized(targets, chunk.outputs[0]).flatten(1)
+            masks = self.resized(targets, chunk.outputs[0]).flatten(1)
             kept = pixel_sample(masks.shape[1])
             outputs = chunk.sampled().flatten(3)[..., kept]
             thinned.append(Draws(outputs, chunk.weight * len(chunk.outputs) / len(outputs)))
         return thinned, masks[:, kept]
+
+
+def _areas(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
+    """For one image and each class: the labelled pixels that are it, are called it, and both."""
+    labels, predicted = labels[labels != IGNORED], predicted[labels != IGNORED]
+    return torch.stack(
+        [each.bincount(minlength=classes) for each in (labels, predicted, labels[labels == predicted])]
+    )
 
 
 def pixel_sample(pixels: int, limit: int = _PIXELS_KEPT_PER_IMAGE) -> Tensor:
@@ -163,8 +171,11 @@ class Binary(Multilabel):
 
     def combine(self, draws: Iterable[Draws]) -> Prediction:
         prediction = super().combine(draws)
-        names = ("aleatoric", "epistemic", "entropy", "label", "confidence", "disagreement")
+        names = ("aleatoric", "epistemic", "entropy", "label", "confidence", "disagreement", "energy")
         return replace(prediction, **{name: getattr(prediction, name).flatten() for name in names})
+
+    def prediction_set(self, prediction: Prediction, bound: float) -> Tensor:
+        return super().prediction_set(prediction, bound).flatten(1)
 
     def measure(self, prediction: Prediction, targets: Tensor | None) -> dict[str, Tensor]:
         return super().measure(replace(prediction, log_probs=prediction.log_probs.flatten(1)), targets)

@@ -58,7 +58,7 @@ class Prediction:
 
     For classes, `entropy` = `aleatoric` (expected entropy) + `epistemic` (mutual information), in nats,
     and `disagreement` is the share of pairs of draws that name different classes. For regression,
-    `variance` = `aleatoric` + `epistemic`.
+    `variance` = `aleatoric` + `epistemic`. `is_ood` and `prediction_set` are None until `calibrate`.
     """
 
     aleatoric: Tensor
@@ -73,6 +73,9 @@ class Prediction:
     variance: Any = None
     covariance: Any = None
     distribution: Distribution | None = None
+    energy: Any = None
+    is_ood: Any = None
+    prediction_set: Any = None
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that holds `level` of the probability."""

@@ -33,6 +33,7 @@ from uqconvert.tasks.regression_scaling import Scaling, choose_scaling, table_fo
 
 INTERVAL_LEVEL = 0.95
 _DEFAULT_COMPONENTS = 3
+_SCORES_KEPT_PER_EXAMPLE = 1024
 _EPOCHS_FOR_A_NEW_HEAD = 10
 _MOST_TARGETS_WITH_COVARIANCE = 256
 # Fitted noise is at least this share of the targets' standard deviation.
@@ -257,6 +258,21 @@ class Regression(Task):
             figures["nll"] = -prediction.distribution.log_prob(targets)
             figures["coverage"], figures["width"] = ((low <= targets) & (targets <= high)).float(), high - low
         return {name: values.reshape(len(values), -1).mean(1) for name, values in figures.items()}
+
+    def unfamiliarity(self, prediction: Prediction) -> Tensor:
+        shares = prediction.epistemic.reshape(len(prediction.mean), self.outputs, -1).mean(2)
+        return (shares / shares.new_tensor(self.target_std or (1.0,)).square()).mean(1)
+
+    def nonconformity(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        scores = (
+            (aligned(targets, prediction.mean) - prediction.mean).abs() / prediction.variance.sqrt()
+        ).flatten(0)
+        return scores[pixel_sample(len(scores), max(len(targets), 1) * _SCORES_KEPT_PER_EXAMPLE)]
+
+    def prediction_set(self, prediction: Prediction, bound: float) -> tuple[Tensor, Tensor]:
+        """The ends of an interval for each target."""
+        reach = bound * prediction.variance.sqrt()
+        return prediction.mean - reach, prediction.mean + reach
 
     def summarise(self, measures: dict[str, Tensor]) -> dict[str, float]:
         means = {name: values.double().mean().item() for name, values in measures.items()}

@@ -2,6 +2,8 @@
 
 import copy
 import hashlib
+import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,12 +19,14 @@ from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.calibration import hold_draws
 from uqconvert.evaluation.opening import Columns, open_for, open_training_data, require_labels
+from uqconvert.evaluation.overlap import remember_training_data
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import resolve_device, resolve_precision
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import NoiseLayer
 from uqconvert.inference.sampler import NetworkSampler
 from uqconvert.inference.state import copy_of_state, is_finite, restore_state
+from uqconvert.inference.thresholds import Thresholds
 from uqconvert.messages import note
 from uqconvert.options import check_range
 from uqconvert.tasks.base import Evidence, Task
@@ -56,6 +60,7 @@ def finetune(
     checkpoint: str | PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = True,
+    budget: float | None = None,
 ) -> UncertainModel:
     """Fit the method in place, and return the model in eval mode, on the device where it was.
 
@@ -63,9 +68,11 @@ def finetune(
     is distilled on it, and with None on synthesised inputs. `val` sets the amount of noise and, with
     `patience`, stops early. `target` names a table's target columns.
     A setting left at None takes the method's default. `checkpoint` is a file that
-    holds the state after each epoch, for `resume`. If the run fails, the model is left as it was.
+    holds the state after each epoch, for `resume`. If the run fails, or passes `budget` seconds,
+    the model is left as it was.
     """
     recipe = _recipe(model, epochs=epochs, lr=lr, batch_size=batch_size, optimizer=optimizer, distil=distil)
+    deadline = math.inf if budget is None else time.monotonic() + budget
     home, place = model.device, resolve_device(device)
     before, task = copy_of_state(model), copy.deepcopy(model.task)
     preprocessing, class_names = model.preprocessing, model.class_names
@@ -95,7 +102,19 @@ def finetune(
         dtype = resolve_precision(precision, place)
         _fit(
             Run(
-                model, data, held, recipe, seed, augment, workers, dtype, patience, teacher, journal, progress
+                model,
+                data,
+                held,
+                recipe,
+                seed,
+                augment,
+                workers,
+                dtype,
+                patience,
+                teacher,
+                journal,
+                progress,
+                deadline,
             )
         )
     except BaseException:
@@ -105,6 +124,9 @@ def finetune(
     finally:
         freeze_statistics(model, False)
         model.eval().to(home)
+    model.thresholds = Thresholds()
+    if train is not None:
+        remember_training_data(model, data)
     model.record |= {"data_free": train is None, "calibrated": False, "untrained_head": False}
     return model
 

@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -58,6 +59,7 @@ class Run:
     teacher: Callable[[Inputs], Tensor] | None
     journal: Journal
     show_progress: bool
+    deadline: float = math.inf
     stage: int = 0
 
     def batches(
@@ -167,6 +169,8 @@ class _Stage:
 
     def _step(self, x: Any, y: Tensor | None, done: int) -> float:
         run, total = self.run, self.steps * self.run.recipe.epochs
+        if time.monotonic() > run.deadline:
+            raise UQError("The fine-tune ran out of time.", "Give it a larger budget, or fewer epochs.")
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.schedule(min(done / total, 1))
         with computing_in(run.precision, self.device):

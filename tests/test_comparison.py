@@ -1,0 +1,122 @@
+import csv
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+from commands import image_folders, run
+from networks import TinyResNet, batch, filled, mlp
+
+import uqconvert as uq
+from uqconvert.comparison import ORDER
+from uqconvert.methods import METHODS
+
+NET = filled(mlp())
+
+
+def overconfident(size, seed):
+    """A temperature of 3 is exactly right for these labels, so nothing can beat it."""
+    x = 3 * batch((6,), size, seed)
+    return x, torch.multinomial(
+        (NET(x).detach() / 3).softmax(1), 1, generator=torch.Generator().manual_seed(seed)
+    )[:, 0]
+
+
+def compared(**settings):
+    settings = {"methods": ["mc-dropout", "abnn"], "progress": False} | settings
+    return uq.compare(NET, overconfident(64, 1), overconfident(400, 2), **settings)
+
+
+def test_every_method_takes_part():
+    assert set(ORDER) == set(METHODS)
+
+
+def test_it_says_so_when_nothing_beats_the_temperature():
+    result = compared()
+    assert {row["name"] for row in result["rows"]} == {"source", "source + temperature", "mc-dropout", "abnn"}
+    assert [row["nll"] for row in result["rows"]] == sorted(row["nll"] for row in result["rows"])
+    assert result["verdict"].startswith("Nothing beats source + temperature")
+    assert result.model.method.name == result["winner"] and result["examples"] == 200
+    assert compared(ood={"far": 9 * batch((6,))})["difference"]["nll"] == result["difference"]["nll"]
+
+
+def test_a_method_that_does_help_wins():
+    def shifted(size, seed):
+        x = batch((6,), size, seed)
+        return x, (x[:, 0] > 0).long() + (x[:, 1] > 1)
+
+    result = uq.compare(NET, shifted(500, 1), shifted(200, 2), methods=["abnn"], epochs=10, progress=False)
+    assert result["verdict"].startswith("abnn beats source + temperature")
+
+
+def test_one_failure_does_not_end_the_run(monkeypatch):
+    monkeypatch.setattr(uq.ABNN, "fit", lambda *_: 1 / 0)
+    result = compared()
+    assert result["winner"] == "mc-dropout" and "ZeroDivisionError" in result["failed"]["abnn"]
+
+
+@pytest.mark.parametrize("limit", [{"budget": 1e-9}, {"max_cost": 1e-3}])
+def test_limits(limit):
+    result = compared(**limit)
+    assert result.model is None and "No method" in result["verdict"]
+
+
+def test_regression():
+    def data(seed):
+        return (x := batch((6,), 80, seed)), NET(x).detach() + 0.3 * batch((4,), 80, seed + 5)
+
+    result = uq.compare(
+        NET, data(1), data(2), task="regression", methods=["laplace", "mc-dropout"], progress=False
+    )
+    assert not result["failed"] and result.model.predict(batch((6,))).variance.min() > 0
+    assert uq.plots.quality_against_cost(result).axes
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.sources = set(), "", []
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_commands_keep_users_text_as_text(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names, arch = (
+        ["=1+1", "<script>", "007", "@a"],
+        ("--arch", f"{Path(__file__).with_name('networks.py')}:TinyResNet"),
+    )
+    torch.save(filled(TinyResNet()).state_dict(), "net.pt")
+    for folder in ("train", "val"):
+        image_folders(Path(folder), names, count=10, side=8)
+    other = image_folders(Path("_<i>$x^$"), "a", side=8)
+    common = ("--data", "train", "--ood", other, "--report", "page.html", *arch)
+    status, out, _ = run(
+        capsys, "compare", "net.pt", *common, "--val", "val", "--input-size", 8, "--method", "abnn", "--json"
+    )
+    assert status == 0 and "source + views + temperature" in [row["name"] for row in json.loads(out)["rows"]]
+    assert len(Page("page.html").sources) == 5 + 8
+    assert run(capsys, "evaluate", "net.best.safetensors", *common)[0] == 0
+    page = Page("page.html")
+    assert other.name in page.text and not page.tags & {"script", "i"}
+    assert all(source.startswith("data:image/png") for source in page.sources)
+    assert run(capsys, "calibrate", "net.best.safetensors", "--val", "val", *arch)[0] == 0
+    Path("val/007").rename("=folder")
+    rows = list(
+        csv.DictReader(
+            run(capsys, "predict", "net.best.safetensors", "=folder", "--csv", *arch)[1].splitlines()
+        )
+    )
+    assert (
+        len(rows) == 10
+        and rows[0]["input"].startswith("'=")
+        and rows[0]["class"] in {"'=1+1", "<script>", "'007", "'@a"}
+    )
+    assert set(json.loads(rows[0]["prediction_set"])) <= set(names) and rows[0]["is_ood"] in ("True", "False")

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from networks import TinyResNet, batch, filled, labelled, mlp
+from torch import nn
+from torch.testing import assert_close
+
+import uqconvert as uq
+from uqconvert.inference.views import VIEWS
+
+X = batch((3, 8, 8))
+
+
+@pytest.mark.parametrize("method", ["abnn", "batch-ensemble", "snapshot"])
+def test_each_draw_gets_its_own_view(method, tmp_path):
+    net = filled(TinyResNet())
+    plain, viewed = (
+        uq.finetune(
+            uq.convert(net, method, example_input=X, views=views), labelled(net, (3, 8, 8)), 1, progress=False
+        )
+        for views in (False, True)
+    )
+    uq.save(viewed, tmp_path / "model.safetensors")
+    draws = uq.load(tmp_path / "model.safetensors", base=TinyResNet()).sample(X)
+    assert len(draws) == (9 if method == "abnn" else 8)
+    assert_close(draws[1], plain.sample(X.flip(-1))[1])
+    for index, draw in enumerate(draws):
+        expected = plain.sample(VIEWS[index].apply(X))
+        assert_close(draw, expected[index % len(expected)])
+
+
+def test_maps_are_moved_back():
+    """This network looks at one pixel at a time, so away from the edges no view can change its map."""
+    net, x = (
+        filled(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1))),
+        batch((3, 12, 10)),
+    )
+    plain, viewed = (
+        uq.convert(net, "abnn", example_input=x, task="segmentation", views=views) for views in (False, True)
+    )
+    assert_close(viewed.sample(x)[..., 2:-2, 2:-2], plain.sample(x)[..., 2:-2, 2:-2])
+    assert not torch.allclose(viewed.sample(x), plain.sample(x))
+
+
+def test_views_need_images():
+    with pytest.raises(uq.UQError, match="images"):
+        uq.convert(mlp(), "abnn", views=True)

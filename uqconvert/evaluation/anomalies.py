@@ -1,0 +1,66 @@
+"""Score a segmentation whose masks mark some pixels as things that the model has never seen."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.sources import Data, DataSpec, open_data
+from uqconvert.errors import UQError
+from uqconvert.evaluation.scoring import Measures, draws_on, keep
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.sampler import Request
+from uqconvert.tasks.categorical import Categorical
+from uqconvert.tasks.classes import Segmentation, pixel_sample
+
+_MASK_VALUES = 256
+
+
+def _segmentation(model: UncertainModel) -> Segmentation:
+    if not isinstance(model.task, Segmentation):
+        raise UQError(
+            "anomalies are mask values, so they need a segmentation model.",
+            "Use ood= (--ood) for whole inputs.",
+        )
+    return model.task
+
+
+def open_with_anomalies(model: UncertainModel, data: Any) -> Data:
+    ignored = _segmentation(model).ignore_index
+    return open_data(
+        data, DataSpec(Segmentation.name, _MASK_VALUES, model.preprocessing, None, (), ignored), "test"
+    )
+
+
+def measure_with_anomalies(
+    model: UncertainModel,
+    data: Data,
+    anomalies: Sequence[int],
+    request: Request | None,
+    precision: str | None,
+    title: str,
+) -> tuple[Measures, Measures]:
+    """Of the other pixels and of the anomalous ones. Both are sampled at one rate, since AUPR depends on it."""
+    task, seen = _segmentation(model), 0
+    known: dict[str, list[Tensor]] = defaultdict(list)
+    unfamiliar: dict[str, list[Tensor]] = defaultdict(list)
+    for draws, masks in draws_on(model, data, request, precision, title):
+        assert masks is not None
+        prediction = task.combine(draws)
+        masks = task.resized(masks, prediction.log_probs)
+        marked = torch.isin(masks, masks.new_tensor(list(anomalies)))
+        ordinary = task.measure(prediction, masks.where(~marked, task.ignore_index))
+        rate = len(ordinary["entropy"]) / max(int((~marked & (masks != task.ignore_index)).sum()), 1)
+        kept = pixel_sample(int(marked.sum()), round(rate * int(marked.sum())))
+        others = {
+            name: values[marked.flatten()][kept]
+            for name, values in Categorical.measure(task, prediction, None).items()
+        }
+        keep(known, ordinary, seen)
+        keep(unfamiliar, others, seen)
+        seen += len(masks)
+    if not sum(map(len, unfamiliar["entropy"])):
+        raise UQError(f"No mask has the values {list(anomalies)}.", "Check which values mark the anomalies.")
+    return {k: torch.cat(v) for k, v in known.items()}, {k: torch.cat(v) for k, v in unfamiliar.items()}

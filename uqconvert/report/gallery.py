@@ -1,0 +1,71 @@
+"""The inputs that a model is least sure about, as pictures."""
+
+import heapq
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from uqconvert.data.preprocessing import ImagePreprocessing
+from uqconvert.data.sources import Data
+from uqconvert.evaluation.scoring import batch_size_for
+from uqconvert.graph.inputs import Inputs
+from uqconvert.inference.model import UncertainModel
+
+_SHOWN, _MOST_SEARCHED, _SIDE = 8, 512, 160
+
+
+@dataclass(frozen=True)
+class Card:
+    uncertainty: float
+    caption: str
+    pictures: list[Image.Image]
+
+
+def most_uncertain(model: UncertainModel, data: Data) -> tuple[list[Card], int]:
+    """By epistemic uncertainty, and the number of inputs searched. Only images have pictures."""
+    if not isinstance(model.preprocessing, ImagePreprocessing) or model.task.name == "regression":
+        return [], 0
+    cards: list[Card] = []
+    searched = 0
+    for x, y in data.batches(batch_size_for(model), shuffle=True):
+        prediction, images = model.predict(x), Inputs.of(x).tensors()[0]
+        scores = prediction.epistemic.reshape(len(images), -1).mean(1)
+        for row in scores.topk(min(_SHOWN, len(scores))).indices.tolist():
+            maps = [_picture(_stretched(prediction.epistemic[row]))] if prediction.epistemic.ndim == 3 else []
+            pictures = [_picture(_pixels(model.preprocessing, images[row])), *maps]
+            cards.append(Card(scores[row].item(), _caption(model, prediction, row, y), pictures))
+        cards = heapq.nlargest(_SHOWN, cards, key=lambda card: card.uncertainty)
+        if (searched := searched + len(images)) >= _MOST_SEARCHED:
+            break
+    return cards, searched
+
+
+def _caption(model: UncertainModel, prediction: Any, row: int, targets: Tensor | None) -> str:
+    if prediction.label.ndim > 1:
+        return ""
+    names = model.class_names or range(max(model.task.outputs, 2))
+    said = f"{names[int(prediction.label[row])]} ({prediction.confidence[row]:.0%})"
+    return (
+        said
+        if targets is None or targets[row].numel() > 1
+        else f"{said}; labelled {names[int(targets[row])]}"
+    )
+
+
+def _pixels(preprocessing: ImagePreprocessing, image: Tensor) -> Tensor:
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+    pixels = image.cpu() * std + mean
+    return pixels[:3].permute(1, 2, 0) if len(pixels) > 2 else pixels[0]
+
+
+def _stretched(values: Tensor) -> Tensor:
+    return (values / values.max().clamp_min(1e-12)).sqrt().cpu()
+
+
+def _picture(values: Tensor) -> Image.Image:
+    picture = Image.fromarray((255 * values.clamp(0, 1)).round().byte().numpy())
+    picture.thumbnail((_SIDE, _SIDE))
+    return picture

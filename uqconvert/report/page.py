@@ -1,0 +1,61 @@
+"""One self-contained HTML page. The template escapes all text, and the plots are pictures."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from uqconvert.evaluation.opening import open_for
+from uqconvert.files.atomic import replacing
+from uqconvert.inference.model import UncertainModel
+from uqconvert.report import plots, require_extra
+from uqconvert.report.gallery import most_uncertain
+from uqconvert.report.tables import tables_of, verdict_of
+
+
+def write_report(
+    result: Mapping[str, Any],
+    path: str | PathLike[str],
+    model: UncertainModel | None = None,
+    data: Any = None,
+) -> None:
+    """`result` is from `evaluate` or `compare`. With `model` and `data`, the most uncertain inputs are shown."""
+    require_extra()
+    import jinja2
+
+    cards, searched = (
+        ([], 0) if model is None or data is None else most_uncertain(model, open_for(model, data, "test"))
+    )
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    environment.filters["uri"] = lambda picture: _uri(lambda file: picture.save(file, "PNG"))
+    page = environment.get_template("page.html").render(
+        verdict=verdict_of(result),
+        tables=tables_of(result),
+        figures=list(_figures(result)),
+        cards=cards,
+        searched=searched,
+    )
+    with replacing(Path(path)) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    has_classes = "reliability" in plots.rows_of(result)[0]["curves"]
+    shown = [
+        ("Reliability: on the dotted line, confidence is honest", plots.reliability, has_classes),
+        ("Uncertainty on familiar and unfamiliar inputs", plots.ood_histograms, True),
+        ("Risk against coverage: lower is better", plots.risk_coverage, has_classes),
+        ("Quality against cost", plots.quality_against_cost, "rows" in result),
+        ("Diversity against accuracy", plots.diversity_against_accuracy, has_classes),
+    ]
+    for caption, plot, applies in shown:
+        if applies:
+            yield caption, _uri(partial(plot(result).savefig, format="png", dpi=130))
+
+
+def _uri(write: Callable[[io.BytesIO], Any]) -> str:
+    write(file := io.BytesIO())
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
