@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from networks import NETWORKS
+from networks import NETWORKS, batch, labelled
+
+import uqconvert as uq
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,12 @@ CASES = {
     "abnn-element": Case("abnn", {"noise": "element", "train": "all"}),
     "mc-dropout": Case("mc-dropout"),
     "mc-dropout-channels": Case("mc-dropout", {"noise": "channel", "start": "all", "p": 0.2}),
-    # moments
     "moments": Case("moments"),
     "moments-channels": Case("moments", {"noise": "channel", "start": "all", "p": 0.2}),
-    # packed
     "packed": Case("packed", refuses=("branching",)),
     "packed-copies": Case(
         "packed", {"members": 2, "alpha": 2, "start": "all"}, fitted_at_start=False, networks=("resnet",)
     ),
-    # ensembles
     "batch-ensemble": Case("batch-ensemble"),
     "batch-ensemble-norms": Case(
         "batch-ensemble",
@@ -47,10 +46,12 @@ CASES = {
         networks=("resnet", "branching"),
     ),
     "snapshot": Case("snapshot", {"members": 3}, fitted_at_start=False),
-    # posteriors over weights
     "tradi": Case("tradi", {"members": 3}, fitted_at_start=False),
     "tradi-features": Case(
-        "tradi", {"covariance": "random-features", "start": "all"}, fitted_at_start=False, networks=("resnet",)
+        "tradi",
+        {"covariance": "random-features", "start": "all"},
+        fitted_at_start=False,
+        networks=("resnet",),
     ),
     "swag": Case("swag", {"members": 3, "rank": 3}, fitted_at_start=False),
     "vi": Case("vi", {"dataset_size": 48}),
@@ -64,3 +65,12 @@ CASES = {
     "laplace": Case("laplace", fitted_at_start=False, trains=False),
     "mcbn": Case("mcbn", {"members": 3}, refuses=("vit",), fitted_at_start=False, trains=False),
 }
+FIRST_CASE_OF_METHOD = {case.method: case for case in reversed(CASES.values())}
+
+
+def fit(model, data):
+    return uq.finetune(model, data, epochs=2, batch_size=12, progress=False, device="cpu", precision=None)
+
+
+def fitted(case, net, shape):
+    return fit(uq.convert(net, case.method, example_input=batch(shape), **case.options), labelled(net, shape))

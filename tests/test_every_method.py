@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from method_table import CASES
+from method_table import CASES, FIRST_CASE_OF_METHOD, fit
 from networks import NETWORKS, batch, filled, labelled, mlp, segmenter
 from torch.testing import assert_close
 
@@ -23,10 +23,6 @@ def state(module):
 
 def changed(module, before):
     return {name for name, tensor in module.state_dict().items() if not torch.equal(tensor, before[name])}
-
-
-def fit(model, data):
-    return uq.finetune(model, data, epochs=2, batch_size=12, progress=False, device="cpu", precision=None)
 
 
 @pytest.fixture(scope="module", params=PAIRS, ids="/".join)
@@ -137,7 +133,6 @@ TASKS = {
     "segmentation": (segmenter, (3, 8, 8), lambda x: x.argmax(1), (5, 8, 8)),
     "regression": (lambda: mlp(2), (6,), lambda x: x[:, :2] * 0.5, (5, 2)),
 }
-FIRST_CASE_OF_METHOD = {case.method: case for case in reversed(CASES.values())}
 
 
 @pytest.mark.parametrize("task", TASKS)

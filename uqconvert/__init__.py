@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from uqconvert.conversion import convert
     from uqconvert.evaluation.calibration import calibrate
     from uqconvert.evaluation.results import evaluate
+    from uqconvert.exporting import export
     from uqconvert.files.saving import load, save
     from uqconvert.inference.model import UncertainModel
     from uqconvert.report import plots
@@ -29,6 +30,7 @@ __all__ = [
     "compare",
     "convert",
     "evaluate",
+    "export",
     "finetune",
     "load",
     "metrics",
@@ -46,6 +48,7 @@ _MODULES = {
     "convert": "uqconvert.conversion",
     "compare": "uqconvert.comparison",
     "evaluate": "uqconvert.evaluation.results",
+    "export": "uqconvert.exporting",
     "write_report": "uqconvert.report.page",
     "finetune": "uqconvert.training.finetuning",
     "load": "uqconvert.files.saving",

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from uqconvert import distributed
 from uqconvert.conversion import convert
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError, brief
@@ -90,7 +91,7 @@ def compare(
     contest.add_baselines()
     for cls in classes:
         try:
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := distributed.agreed(deadline - time.monotonic())) <= 0:
                 raise UQError("The time budget ran out before it started.")
             note(f"Trying {cls.name}.")
             model = convert(net, cls.name, seed=seed, **conversion).to(source.device)
@@ -198,7 +199,7 @@ class _Contest:
                 run().cpu()
                 times.append(time.perf_counter())
             ratios.append((times[2] - times[1]) / (times[1] - times[0]))
-        return statistics.median(ratios[1:])
+        return distributed.agreed(statistics.median(ratios[1:]))
 
     def result(self) -> Comparison:
         ranked = sorted(self.rows, key=lambda row: row["nll"] if math.isfinite(row["nll"]) else math.inf)

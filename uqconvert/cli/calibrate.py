@@ -8,6 +8,7 @@ import typer
 from uqconvert.cli import flags as shared
 from uqconvert.cli.loading import check_output, load_converted
 from uqconvert.cli.output import print_scores
+from uqconvert.cli.processes import is_first_process
 from uqconvert.evaluation import calibration
 from uqconvert.evaluation.opening import open_training_data
 from uqconvert.evaluation.scoring import source_model
@@ -36,7 +37,8 @@ def calibrate(
     check_output(output, [])
     data = open_training_data(model, val, "val")
     calibration.calibrate(model, data, coverage=coverage, false_alarm=false_alarm)
-    save(model, output)
+    if is_first_process():
+        save(model, output)
     rows = {}
     if (source := source_model(model)) is not None:
         calibration.fit_task(source, data)

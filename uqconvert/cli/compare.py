@@ -10,6 +10,7 @@ from uqconvert.cli import flags as shared
 from uqconvert.cli.flags import SourceFlags, given, parameters_for, with_flags
 from uqconvert.cli.loading import check_output, check_report, conversion_settings, load_sources, named_sets
 from uqconvert.cli.output import print_result
+from uqconvert.cli.processes import is_first_process
 from uqconvert.evaluation.opening import open_for
 from uqconvert.files.saving import save
 from uqconvert.messages import note
@@ -69,6 +70,8 @@ def compare(
         **conversion_settings(source_flags, data),
         **options,
     )
+    if not is_first_process():
+        return
     if result.model is not None:
         save(result.model, output)
         note(f"Saved {result['winner']} as {output}")

@@ -12,6 +12,7 @@ from uqconvert.cli import flags as shared
 from uqconvert.cli.flags import SourceFlags, TrainingFlags, given, parameters_for, with_flags
 from uqconvert.cli.loading import check_output, conversion_settings, load_sources, note_preprocessing
 from uqconvert.cli.output import print_scores
+from uqconvert.cli.processes import is_first_process
 from uqconvert.conversion import convert
 from uqconvert.data.sources import Data, has_split
 from uqconvert.errors import UQError
@@ -117,8 +118,9 @@ class _Job:
             fit_task(model, self.val)
         elif self.val is not None:
             calibrate(model, self.val, coverage=None, false_alarm=None)
-        save(model, self.output)
-        self.journal.unlink(missing_ok=True)
+        if is_first_process():
+            save(model, self.output)
+            self.journal.unlink(missing_ok=True)
         self._report(self.val or held)
         print(f"Saved {self.output}")
 
@@ -137,8 +139,9 @@ class _Job:
         return held
 
     def _finetune(self) -> None:
-        names = ("lr", "batch_size", "optimizer", "distil", "augment", "patience", "workers", "resume")
+        names = ("lr", "batch_size", "optimizer", "distil", "patience", "workers", "resume")
         settings = {name: getattr(self.flags, name) for name in names} | self.settings
+        settings["augment"] = {"none": False, "light": True}.get(self.flags.augment or "", self.flags.augment)
         finetune(self.model, self.train, self.epochs, self.val, checkpoint=self.journal, **settings)
 
     def _report(self, data: Data | None) -> None:
@@ -160,7 +163,7 @@ class _Job:
         else:
             print_scores(
                 rows,
-                f"On {data.size} examples held out of --data. The source may have seen them, so nothing was calibrated; pass --val for that.",
+                f"On {data.size} examples held out of --data. The source may have seen them, so nothing was calibrated; --val does that.",
             )
         if self.source is not None:
             warn_if_worse(rows["source"], rows[name])

@@ -9,6 +9,7 @@ from uqconvert.cli import flags as shared
 from uqconvert.cli.flags import SourceFlags
 from uqconvert.cli.loading import check_report, load_converted, load_sources, named_sets
 from uqconvert.cli.output import print_result
+from uqconvert.cli.processes import is_first_process
 from uqconvert.evaluation import results
 from uqconvert.evaluation.anomalies import open_with_anomalies
 from uqconvert.evaluation.opening import open_for
@@ -57,5 +58,5 @@ def evaluate(
     if "source" not in result and model.origin.output is not None:
         note("The file no longer holds the source. Pass --source to score it too.")
     print_result(result, as_json)
-    if report:
+    if report and is_first_process():
         write_report(result, report, model, test)

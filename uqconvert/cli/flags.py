@@ -90,7 +90,9 @@ class TrainingFlags:
     distil: float | None = flag(
         None, "The share of the loss that matches the source. Default: the method's own."
     )
-    augment: bool = flag(True, "Shift and flip training images.")
+    augment: Literal["none", "light", "strong"] | None = flag(
+        None, "light shifts and flips images; strong also distorts them. Default: the method's own."
+    )
     patience: int | None = flag(None, "Stop after this many epochs without a lower loss on --val.")
     workers: int = flag(0, "Processes that load data.")
     resume: bool = flag(False, "Go on from the last finished epoch of an interrupted run.")

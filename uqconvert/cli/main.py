@@ -5,12 +5,14 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 from uqconvert import __version__
+from uqconvert.cli.processes import among_processes, is_first_process
 from uqconvert.errors import UQError, UQWarning
 from uqconvert.messages import logger
 from uqconvert.methods import METHODS
@@ -21,7 +23,9 @@ _COMMANDS = {
     "evaluate": "Score a converted model beside its source.",
     "calibrate": "Fit a temperature, prediction sets and an out-of-distribution flag.",
     "compare": "Try the methods on one checkpoint, rank them, and save the best.",
+    "export": "Write a converted model as ONNX or a torch.export program.",
 }
+_FOR_ONE_PROCESS = ("inspect", "predict", "export")
 
 
 def _print_version(asked: bool) -> None:
@@ -64,16 +68,12 @@ def _show_warning(message: Warning | str, category: type[Warning], *where: Any, 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit status: 0 done, 2 the user's input is at fault, 1 anything else."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    notes, level = logging.StreamHandler(sys.stderr), logger.level
-    logger.addHandler(notes)
-    logger.setLevel(logging.INFO)
+    chosen = next((word for word in arguments if not word.startswith("-")), None)
+    if chosen in _FOR_ONE_PROCESS and not is_first_process():
+        return
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("default", UQWarning)
-            warnings.showwarning = _show_warning
-            _app(next((word for word in arguments if not word.startswith("-")), None))(
-                arguments, prog_name="uqconvert"
-            )
+        with nullcontext() if chosen in _FOR_ONE_PROCESS else among_processes():
+            _run(chosen, arguments)
     except UQError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -81,6 +81,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+
+
+def _run(chosen: str | None, arguments: list[str]) -> None:
+    notes, level = logging.StreamHandler(sys.stderr), logger.level
+    logger.addHandler(notes)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UQWarning)
+            warnings.showwarning = _show_warning
+            _app(chosen)(arguments, prog_name="uqconvert")
     finally:
         logger.removeHandler(notes)
         logger.setLevel(level)

@@ -4,15 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
+from uqconvert import distributed
 from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.errors import UQError
 
 Batch = tuple[Any, Tensor | None]
+Augment = bool | Literal["strong"]
 MEMORY_BYTES = 2**30
 
 
@@ -35,13 +37,21 @@ class DataSpec:
 
 @dataclass(frozen=True)
 class Pass:
-    """How to go through the data once."""
+    """How to go through the data once. Of each batch it reads one `part`, where processes share the work."""
 
     batch_size: int
     shuffle: bool = False
-    augment: bool = False
+    augment: Augment = False
     seed: int = 0
     workers: int = 0
+    part: int = 0
+    parts: int = 1
+
+    def own(self, rows: int) -> slice:
+        """All of a batch that is too small to give every part batch statistics."""
+        if rows < 2 * self.parts:
+            return slice(None)
+        return slice(rows * self.part // self.parts, rows * (self.part + 1) // self.parts)
 
 
 class Data(ABC):
@@ -62,17 +72,22 @@ class Data(ABC):
         batch_size: int,
         *,
         shuffle: bool = False,
-        augment: bool = False,
+        augment: Augment = False,
         seed: int = 0,
         workers: int = 0,
+        shared: bool = False,
     ) -> Iterable[Batch]:
-        """One pass. Its order and augmentation depend on `seed` alone."""
+        """One pass. Its order and augmentation depend on `seed` alone.
+
+        With `shared`, each process gets its own rows of every batch.
+        """
         if batch_size < 1 or workers < 0:
             raise UQError(
                 f"Cannot read batches of {batch_size} with {workers} workers.",
                 "Give a batch size of at least 1, and 0 or more workers.",
             )
-        return _Repeatable(lambda: self._read(Pass(batch_size, shuffle, augment, seed, workers)))
+        part = (distributed.rank(), distributed.processes()) if shared else (0, 1)
+        return _Repeatable(lambda: self._read(Pass(batch_size, shuffle, augment, seed, workers, *part)))
 
     @abstractmethod
     def batch_count(self, batch_size: int) -> int | None:

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 from torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
+from uqconvert import distributed
 from uqconvert.data.base import (
     MEMORY_BYTES,
     Batch,
@@ -62,9 +63,8 @@ class DatasetData(IndexedData):
                 workers=self._loader.num_workers,
             )
         generator = torch.Generator().manual_seed(how.seed)
-        batches: Any = _SeededBatches(
-            self._dataset, self._collate, self._batch_rows(how, generator), how.seed
-        )
+        own = [rows[how.own(len(rows))] for rows in self._batch_rows(how, generator)]
+        batches: Any = _SeededBatches(self._dataset, self._collate, own, how.seed + (how.part << 32))
         if not how.workers:
             return (batches[number] for number in range(len(batches)))
         return iter(DataLoader(batches, None, num_workers=how.workers, collate_fn=tuple, generator=generator))
@@ -130,7 +130,7 @@ class IterableData(_StreamedData):
         return None if self.size is None else count_batches(self.size, batch_size)
 
     def _read(self, how: Pass) -> Iterator[Batch]:
-        return _seeded_steps(lambda: self._collated(how.batch_size), how.seed)
+        return _seeded_steps(lambda: self._collated(how.batch_size), how)
 
     def _collated(self, batch_size: int) -> Iterator[Batch]:
         stream = iter(self._source)
@@ -165,7 +165,7 @@ class BatchedData(_StreamedData):
         return BatchedData(rest, self._spec), BatchedData(list(compress(batches, held)), self._spec)
 
     def _read(self, how: Pass) -> Iterator[Batch]:
-        return _seeded_steps(lambda: map(_as_batch, self._source), how.seed)
+        return _seeded_steps(lambda: map(_as_batch, self._source), how)
 
 
 class LoaderData(BatchedData):
@@ -198,6 +198,11 @@ class LoaderData(BatchedData):
 
 
 def loader_data(loader: DataLoader, spec: DataSpec) -> Data:
+    if isinstance(loader.sampler, DistributedSampler) and distributed.processes() > 1:
+        raise UQError(
+            "The DataLoader has a DistributedSampler, and the examples would be shared out a second time.",
+            "Pass its Dataset, or a DataLoader over all of it.",
+        )
     streamed = isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
     return BatchedData(loader, spec) if streamed else LoaderData(loader, spec)
 
@@ -270,15 +275,20 @@ def _length(source: Any) -> int | None:
         return None
 
 
-def _seeded_steps(start: Callable[[], Iterator[Batch]], seed: int) -> Iterator[Batch]:
-    with _seeded(seed):
+def _seeded_steps(start: Callable[[], Iterator[Batch]], how: Pass) -> Iterator[Batch]:
+    with _seeded(how.seed):
         stream = start()
     for number in count(1):
-        with _seeded(seed, number):
+        with _seeded(how.seed, number):
             batch = next(stream, None)
         if batch is None:
             return
-        yield batch
+        yield batch if how.parts == 1 else _own_rows(batch, how)
+
+
+def _own_rows(batch: Batch, how: Pass) -> Batch:
+    size = len(tensors_in(batch)[0])
+    return map_tensors(lambda t: t[how.own(size)] if t.ndim and len(t) == size else t, batch)
 
 
 @contextmanager

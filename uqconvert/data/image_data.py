@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from uqconvert.data.base import MEMORY_BYTES, Batch, DataSpec, IndexedData, Pass
+from uqconvert.data.augmentation import DICE, distort, shift_and_flip
+from uqconvert.data.base import MEMORY_BYTES, Augment, Batch, DataSpec, IndexedData, Pass
 from uqconvert.data.images import UnreadableImage, decode, read_image, warn_unreadable
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import ImagePreprocessing
@@ -17,7 +18,8 @@ from uqconvert.errors import UQError
 from uqconvert.messages import warn
 
 Example = tuple[Tensor, ...]  # The pixels, then the mask if there is one.
-_SHIFT_DIVISOR = 8
+# A pass in order is for scoring, which seldom comes back, and whose memory should not grow with the data.
+_MEMORY_BYTES_IN_ORDER = 2**25
 
 
 class ImageData(IndexedData):
@@ -33,22 +35,35 @@ class ImageData(IndexedData):
     def _read(self, how: Pass) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(how.seed)
         batches = [rows.tolist() for rows in self._batch_rows(how, generator)]
+        loaded = self._files.load(
+            [rows[how.own(len(rows))] for rows in batches],
+            how.workers,
+            MEMORY_BYTES if how.shuffle else _MEMORY_BYTES_IN_ORDER,
+        )
         read = 0
         try:
-            for examples in self._files.load(batches, how.workers):
+            for rows, examples in zip(batches, loaded, strict=True):
+                dice = torch.rand(len(rows), DICE, generator=generator)[how.own(len(rows))]
+                if how.parts > 1 and len(examples) < min(len(dice), 2):
+                    raise UQError(
+                        "Unreadable images leave one process without its part of a batch.",
+                        "Remove them, or use a larger --batch-size.",
+                    )
                 if examples:
                     read += len(examples)
-                    yield self._batch(examples, generator if how.augment else None)
+                    yield self._batch(examples, how.augment, dice[: len(examples)])
         finally:  # Also when the caller wants only the first batches.
             self._files.report_unreadable()
         if not read:
             raise UQError(f"None of the {self.size} images can be read.", "Check that they are image files.")
         self._files.report_masks_without_classes()
 
-    def _batch(self, examples: list[tuple[int, Example]], augmenter: torch.Generator | None) -> Batch:
+    def _batch(self, examples: list[tuple[int, Example]], augment: Augment, dice: Tensor) -> Batch:
         parts = [torch.stack(part) for part in zip(*(example for _, example in examples), strict=True)]
-        if augmenter is not None:
-            parts = shift_and_flip(parts, augmenter)
+        if augment:
+            parts = shift_and_flip(parts, dice)
+        if augment == "strong":
+            parts[0] = distort(parts[0], dice)
         inputs = self._files.preprocessing.normalise(parts[0])
         if len(parts) > 1:
             return inputs, parts[1][:, 0].long()
@@ -67,7 +82,9 @@ class _Files:
         self.reported = 0
         self.mask_values: set[int] = set()
 
-    def load(self, batches: list[list[int]], workers: int) -> Iterator[list[tuple[int, Example]]]:
+    def load(
+        self, batches: list[list[int]], workers: int, memory: int
+    ) -> Iterator[list[tuple[int, Example]]]:
         """Each batch's readable examples. Workers are threads that decode one batch ahead."""
         with ThreadPoolExecutor(max(workers, 1)) as pool:
 
@@ -77,7 +94,7 @@ class _Files:
 
             pending = start(batches[0])
             for rows, following in zip(batches, [*batches[1:], []], strict=True):
-                fresh = {row: self._keep(row, example) for row, example in pending if example}
+                fresh = {row: self._keep(row, example, memory) for row, example in pending if example}
                 pending = start(following)
                 yield [(row, example) for row in rows if (example := self.kept.get(row) or fresh.get(row))]
 
@@ -90,9 +107,9 @@ class _Files:
         if self.mask_values == {0, 255} and self.spec.ignore_index == 255:
             warn("The masks hold only 0 and 255, which is ignored. If 255 marks the object, save it as 1.")
 
-    def _keep(self, row: int, example: Example) -> Example:
+    def _keep(self, row: int, example: Example, memory: int) -> Example:
         size = sum(part.nbytes for part in example)
-        if self.kept_bytes + size <= MEMORY_BYTES:
+        if self.kept_bytes + size <= memory:
             self.kept[row] = example
             self.kept_bytes += size
         return example
@@ -152,20 +169,3 @@ def read_mask(path: Path) -> np.ndarray:
 def resize_mask(mask: np.ndarray, size: Sequence[int]) -> Tensor:
     image = Image.fromarray(mask.astype(np.uint8 if mask.dtype in (np.uint8, bool) else np.int32))
     return torch.from_numpy(np.array(image.resize((size[1], size[0]), Image.Resampling.NEAREST)))
-
-
-def shift_and_flip(batches: list[Tensor], generator: torch.Generator) -> list[Tensor]:
-    """Shift each [C, H, W] example, mirroring at the edges, and flip half. All `batches` move alike."""
-    count, _, height, width = batches[0].shape
-    rows, columns = _shifted(count, height, generator), _shifted(count, width, generator)
-    columns = torch.where(torch.rand(count, 1, generator=generator) < 0.5, columns.flip(1), columns)
-    source = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
-    return [
-        each.flatten(2).gather(2, source.expand(-1, each.shape[1], -1)).view(each.shape) for each in batches
-    ]
-
-
-def _shifted(count: int, side: int, generator: torch.Generator) -> Tensor:
-    reach = side // _SHIFT_DIVISOR
-    positions = (torch.arange(side) + torch.randint(-reach, reach + 1, (count, 1), generator=generator)).abs()
-    return torch.minimum(positions, 2 * (side - 1) - positions)

@@ -21,7 +21,7 @@ class TensorData(IndexedData):
 
     def _read(self, how: Pass) -> Iterator[Batch]:
         for rows in self._batch_rows(how, torch.Generator().manual_seed(how.seed)):
-            yield select(self._tensors, rows)
+            yield select(self._tensors, rows[how.own(len(rows))])
 
 
 def select(value: Any, rows: Tensor) -> Any:

@@ -1,7 +1,6 @@
 """Score a segmentation whose masks mark some pixels as things that the model has never seen."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor
 
 from uqconvert.data.sources import Data, DataSpec, open_data
 from uqconvert.errors import UQError
-from uqconvert.evaluation.scoring import Measures, draws_on, keep
+from uqconvert.evaluation.scoring import Measures, collect
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import Request
 from uqconvert.tasks.categorical import Categorical
 from uqconvert.tasks.classes import Segmentation, pixel_sample
+from uqconvert.tasks.prediction import Draws
 
 _MASK_VALUES = 256
 
@@ -43,10 +43,9 @@ def measure_with_anomalies(
     title: str,
 ) -> tuple[Measures, Measures]:
     """Of the other pixels and of the anomalous ones. Both are sampled at one rate, since AUPR depends on it."""
-    task, seen = _segmentation(model), 0
-    known: dict[str, list[Tensor]] = defaultdict(list)
-    unfamiliar: dict[str, list[Tensor]] = defaultdict(list)
-    for draws, masks in draws_on(model, data, request, precision, title):
+    task = _segmentation(model)
+
+    def figures(draws: Iterator[Draws], masks: Tensor | None) -> tuple[int, list[Measures]]:
         assert masks is not None
         prediction = task.combine(draws)
         masks = task.resized(masks, prediction.log_probs)
@@ -58,9 +57,9 @@ def measure_with_anomalies(
             name: values[marked.flatten()][kept]
             for name, values in Categorical.measure(task, prediction, None).items()
         }
-        keep(known, ordinary, seen)
-        keep(unfamiliar, others, seen)
-        seen += len(masks)
-    if not sum(map(len, unfamiliar["entropy"])):
+        return len(masks), [ordinary, others]
+
+    known, unfamiliar = collect(figures, model, data, request, precision, title)
+    if not len(unfamiliar["entropy"]):
         raise UQError(f"No mask has the values {list(anomalies)}.", "Check which values mark the anomalies.")
-    return {k: torch.cat(v) for k, v in known.items()}, {k: torch.cat(v) for k, v in unfamiliar.items()}
+    return known, unfamiliar

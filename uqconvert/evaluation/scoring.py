@@ -2,15 +2,16 @@
 
 import copy
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from uqconvert.data.sources import Data
+from uqconvert import distributed
+from uqconvert.data.base import Data, IndexedData
 from uqconvert.graph.copying import working_copy
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
@@ -68,6 +69,7 @@ def draws_on(
     precision: str | None = None,
     title: str = "",
     shuffle: bool = False,
+    every: slice = slice(None),
 ) -> Iterator[tuple[Iterator[Draws], Tensor | None]]:
     """For each batch, its stream of draws and its targets."""
     size, dtype = batch_size_for(model), resolve_precision(precision, model.device)
@@ -82,7 +84,7 @@ def draws_on(
             yield chunk
 
     with model.evaluating(), progress_bar(title, data.batch_count(size), bool(title)) as advance:
-        for x, y in data.batches(size, shuffle=shuffle):
+        for x, y in islice(data.batches(size, shuffle=shuffle), every.start, None, every.step):
             yield stream(x), None if y is None else y.to(model.device)
             advance("")
 
@@ -98,19 +100,53 @@ def measure(
 ) -> list[Measures]:
     """Figures for each example, under each of `tasks` (default: the model's own), from one set of draws."""
     tasks = tasks or [model.task]
-    columns: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in tasks]
-    seen = 0
-    for stream, targets in draws_on(model, data, request, precision, title):
-        draws = stream if len(tasks) == 1 else list(stream)
-        for task, kept in zip(tasks, columns, strict=True):
+
+    def figures(stream: Iterator[Draws], targets: Tensor | None) -> tuple[int, list[Measures]]:
+        draws, measured = stream if len(tasks) == 1 else list(stream), []
+        for task in tasks:
             prediction = task.combine(draws)
             rows = torch.arange(len(prediction.epistemic))
-            keep(kept, {"example": rows, **task.measure(prediction, targets if labelled else None)}, seen)
-        seen += len(rows)
-    return [{name: torch.cat(parts) for name, parts in kept.items()} for kept in columns]
+            measured.append({"example": rows, **task.measure(prediction, targets if labelled else None)})
+        return len(rows), measured
+
+    return collect(figures, model, data, request, precision, title)
 
 
-def keep(columns: dict[str, list[Tensor]], measures: Measures, seen: int) -> None:
-    """Add a batch. "example" says which input each figure is of: a map or a set of labels has several."""
-    for name, values in measures.items():
-        columns[name].append((values + seen if name == "example" else values).cpu())
+def collect(
+    figures: Callable[[Iterator[Draws], Tensor | None], tuple[int, list[Measures]]],
+    model: UncertainModel,
+    data: Data,
+    request: Request | None,
+    precision: str | None,
+    title: str,
+) -> list[Measures]:
+    """Join each batch's number of rows and `figures`. Processes share the examples, and all get the result.
+
+    "example" says which input each figure is of: a map or a set of labels has several.
+    """
+    own, every = _own_part(data)
+    batches = []
+    for stream, targets in (
+        () if own is None else draws_on(model, own, request, precision, title, every=every)
+    ):
+        rows, measured = figures(stream, targets)
+        batches.append((rows, [{name: values.cpu() for name, values in each.items()} for each in measured]))
+    parts = distributed.gathered(batches)
+    in_order = chain(*parts) if isinstance(data, IndexedData) else filter(None, chain(*zip_longest(*parts)))
+    seen, columns = 0, []
+    for rows, measured in in_order:
+        columns.append([each | {"example": each["example"] + seen} for each in measured])
+        seen += rows
+    return [
+        {name: torch.cat([each[name] for each in column]) for name in column[0]}
+        for column in zip(*columns, strict=True)
+    ]
+
+
+def _own_part(data: Data) -> tuple[Data | None, slice]:
+    """This process's run of examples or, of a stream, its turns. No example is repeated to even them out."""
+    rank, processes = distributed.rank(), distributed.processes()
+    if not isinstance(data, IndexedData):
+        return data, slice(rank, None, processes)
+    rows = torch.arange(data.size).tensor_split(processes)[rank]
+    return data.take(rows) if len(rows) else None, slice(None)

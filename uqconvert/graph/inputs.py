@@ -55,7 +55,7 @@ class Inputs:
 
     @property
     def batch_size(self) -> int:
-        return len(self.tensors()[0])
+        return self.tensors()[0].shape[0]
 
     def rows(self, index: slice | Tensor) -> "Inputs":
         """Select rows of the batch. Tensors that have no batch axis stay whole."""
@@ -71,12 +71,16 @@ class Inputs:
     def signature(self) -> Hashable:
         """All that a trace takes for granted about these inputs. Axes of size 1 decide what `squeeze` gives."""
         leaves = (
-            (tuple(size == 1 for size in leaf.shape), leaf.dtype, leaf.device)
+            (tuple(bool(size == 1) for size in leaf.shape), leaf.dtype, leaf.device)
             if isinstance(leaf, Tensor)
             else repr(leaf)
             for leaf in self.leaves()
         )
         return len(self.args), tuple(self.kwargs), tuple(leaves)
+
+    def shapes(self) -> Hashable:
+        """As text, since the sizes that an export leaves open have no hash."""
+        return tuple(str(tensor.shape) for tensor in self.tensors())
 
     def call(self, net: Callable[..., Any]) -> Any:
         """The main output of `net`. It gets copies, since a network may write to its input."""

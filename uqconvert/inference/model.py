@@ -227,14 +227,19 @@ class UncertainModel(nn.Module):
             yield Draws(self.sampler.centre(inputs, request.plain)[None])
             return
         self.require_fitted()
-        first, differ = None, False
-        draws = draws_on_views if self.method.views else type(self.sampler).draws
-        for chunk in draws(self.sampler, inputs, request):
+        first, differ = None, torch.zeros((), dtype=torch.bool, device=self.device)
+        for chunk in self.unchecked_draws(inputs, request):
             first = chunk.outputs[0] if first is None else first
-            differ = differ or _differs(chunk, first)
+            # It stays a tensor until the end, so that the host never waits for an accelerator in between.
+            differ = differ | _differs(chunk, first)
             yield chunk
         if not differ:
             self.require_spread()
+
+    def unchecked_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        if self.method.views:
+            return draws_on_views(self.sampler, inputs, request)
+        return self.sampler.draws(inputs, request)
 
     def require_fitted(self) -> None:
         if not self.sampler.is_fitted():
@@ -339,7 +344,6 @@ class _PointEstimate(nn.Module):
         return self.task.point_estimate(main_output(self.net(*args, **kwargs)))
 
 
-def _differs(chunk: Draws, first: Tensor) -> bool:
-    if chunk.spread is not None and bool(chunk.spread.variance().any()):
-        return True
-    return bool((chunk.outputs != first).any())
+def _differs(chunk: Draws, first: Tensor) -> Tensor:
+    differs = (chunk.outputs != first).any()
+    return differs if chunk.spread is None else differs | chunk.spread.variance().any()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqconvert.distributed import current_shard
 from uqconvert.graph.tracing import Leaf
 
 # Small noise is made for several draws at once, in blocks of about this many numbers.
@@ -58,6 +59,15 @@ class Draw:
         sizes = tuple(
             1 if axis in batch_axes and not self.per_input else size for axis, size in enumerate(shape)
         )
+        shard = current_shard()
+        if shard is None or not self.per_input or len(batch_axes) != 1 or sizes[batch_axes[0]] % shard.rows:
+            return self._laid_out(make, site, sizes, x)
+        # These rows' part of the noise for the whole batch, as one process would draw it.
+        axis, each = batch_axes[0], sizes[batch_axes[0]] // shard.rows
+        whole = self._laid_out(make, site, (*sizes[:axis], each * shard.total, *sizes[axis + 1 :]), x)
+        return whole.narrow(axis, each * shard.start, sizes[axis])
+
+    def _laid_out(self, make: Callable[..., Tensor], site: str, sizes: tuple[int, ...], x: Tensor) -> Tensor:
         if len(sizes) != 4:
             return self._noise(make, site, sizes, x.device)
         # Channels last, as the fast path's activations are: mixed layouts multiply slowly.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqconvert.distributed import current_shard
 from uqconvert.errors import brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.proxy import StaleTrace
@@ -48,6 +49,8 @@ class Runner:
         self.built: dict[Hashable, Built] = {}
         # A draw changes the network's attributes while it runs.
         self.lock = threading.RLock()
+        # For export: only the network's own ops, on its own weights.
+        self.portable = False
 
     def values(self, draw: Draw | None) -> Values:
         values: Values = []
@@ -75,10 +78,14 @@ class Runner:
         built, shared = self._start(inputs, draws.draw(0), training=False)
         done = 0
         try:
-            if built.program is not None:
+            if built.program is not None and not self.portable:
                 for outputs in self._tails(built, built.program, shared, inputs.batch_size, draws):
                     yield outputs
                     done += len(outputs)
+            elif built.program is not None:
+                for index in draws.indices:
+                    yield self._tail(built.program, shared, draws.draw(index))[None]
+                    done += 1
         except StaleTrace:
             self._retrace(inputs, draws.draw(0), training=False)
         for index in draws.indices[done:]:
@@ -171,8 +178,9 @@ class Runner:
         """A current program for these inputs, and the values of its trunk."""
         with self.lock:
             key = self._key(inputs, training)
-            exact_key = (key, tuple(tensor.shape for tensor in inputs.tensors()))
-            key = exact_key if exact_key in self.built else key
+            exact_key = (key, inputs.shapes())
+            # A trace that went stale halfway through a pass would leave the other processes waiting.
+            key = exact_key if exact_key in self.built or current_shard() else key
             built = self.built.get(key)
             if built is None or not built.fingerprint.matches(self._watched(built.program, training)):
                 try:
@@ -191,7 +199,7 @@ class Runner:
     def _retrace(self, inputs: Inputs, draw: Draw | None, training: bool) -> Built:
         """The network's code depends on a size, so inputs of just this shape get their own program."""
         with self.lock:
-            key = (self._key(inputs, training), tuple(tensor.shape for tensor in inputs.tensors()))
+            key = (self._key(inputs, training), inputs.shapes())
             return self._build(key, inputs, draw, training)
 
     def _build(self, key: Hashable, example: Inputs, draw: Draw | None, training: bool) -> Built:
@@ -200,9 +208,8 @@ class Runner:
         draw = Draw(0, 0, 0) if draw is None or draw.seed is None else draw
         with torch.autocast(self._device(), enabled=False), torch.no_grad():
             expected = self._without_effects(lambda: self.plain(example, draw))
-            program = self._checked(example, draw, expected, True, training) or self._checked(
-                example, draw, expected, False, training
-            )
+            fused = None if self.portable else self._checked(example, draw, expected, True, training)
+            program = fused or self._checked(example, draw, expected, False, training)
         while len(self.built) >= _PROGRAMS_KEPT:
             del self.built[next(iter(self.built))]
         self.built[key] = Built(program, Fingerprint(self._watched(program, training)))

@@ -32,7 +32,7 @@ def library() -> Any:
     except ImportError as error:
         raise UQError(
             "This is a transformers model, and transformers is not installed.",
-            "Install it with: pip install 'uqconvert[transformers]'",
+            "Install it with: pip install transformers",
         ) from error
     return transformers
 

@@ -262,7 +262,7 @@ def _passes(run: Run, sampler: LaplaceSampler) -> Iterator[tuple[Tensor, Tensor]
     with progress(
         "Measuring curvature", run.data.batch_count(run.recipe.batch_size), run.show_progress
     ) as advance:
-        for x, _ in run.batches(augment=run.augment):
+        for x, _ in run.batches(augment=True):
             features, outputs = features_and_outputs(sampler, sampler.path, run.model.inputs(x), plain=False)
             require_finite(features, outputs)
             yield features, outputs

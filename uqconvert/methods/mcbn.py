@@ -81,7 +81,7 @@ def _random_batches(run: Run) -> Iterator[Inputs]:
             # A DataLoader keeps its own order, which may be one class after another.
             data = run.data.take(torch.randperm(run.data.size, generator=seeded_generator(run.seed, number)))
         sizes: list[int] = []
-        for x, _ in run.batches(number, data=data, augment=run.augment):
+        for x, _ in run.batches(number, data=data, augment=True):
             sizes.append((inputs := run.model.inputs(x)).batch_size)
             if sizes[-1] >= max(sizes[0], 2):
                 yield inputs

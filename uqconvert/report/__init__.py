@@ -1,13 +1,7 @@
 """Plots and the HTML report. They need the `report` extra."""
 
-from importlib.util import find_spec
-
-from uqconvert.errors import UQError
+from uqconvert import extras
 
 
 def require_extra() -> None:
-    if not all(map(find_spec, ("matplotlib", "jinja2"))):
-        raise UQError(
-            "Plots and reports need matplotlib and jinja2.",
-            "Install them with: pip install 'uqconvert[report]'",
-        )
+    extras.require("report", "A plot or report", "matplotlib", "jinja2")

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from uqconvert import metrics
+from uqconvert.distributed import batch_mean
 from uqconvert.errors import UQError
 from uqconvert.messages import warn
 from uqconvert.options import check_range
@@ -119,7 +120,7 @@ class Categorical(Task):
         labels = self.labels(targets, logits)
         weights = None if class_weights is None else class_weights.to(logits)
         counted = (labels != IGNORED) * (1 if weights is None else weights[labels.clamp_min(0)])
-        return F.cross_entropy(logits, labels, weights, reduction="sum") / counted.sum().clamp_min(1e-6)
+        return batch_mean(F.cross_entropy(logits, labels, weights, reduction="sum"), counted.sum())
 
     def total_nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         logits = self.logits(outputs[None])[0]
@@ -229,4 +230,4 @@ class Categorical(Task):
 def _soft_cross_entropy(logits: Tensor, probs: Tensor, class_weights: Tensor | None) -> Tensor:
     if class_weights is not None:
         probs = probs * class_weights.to(logits).view(-1, *[1] * (logits.ndim - 2))
-    return -(probs * logits.log_softmax(1)).sum() / probs.sum()
+    return batch_mean(-(probs * logits.log_softmax(1)).sum(), probs.sum())

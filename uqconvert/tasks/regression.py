@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from uqconvert.data.base import Data
 from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
+from uqconvert.distributed import batch_mean
 from uqconvert.errors import UQError
 from uqconvert.messages import note, warn
 from uqconvert.options import check_range, option
@@ -156,7 +157,8 @@ class Regression(Task):
 
     def loss(self, outputs: Tensor, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
         """Summed over the targets, and averaged over examples and positions."""
-        return self._losses(outputs, targets).mean() * self.outputs
+        losses = self._losses(outputs, targets)
+        return batch_mean(losses.sum(), losses.numel() / self.outputs)
 
     def total_nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._losses(outputs, targets).sum()
@@ -168,7 +170,7 @@ class Regression(Task):
         gaps = ((means - taught_means) / self._typical_noise(means)).square() / 2
         if taught.shape[-1]:
             gaps = gaps + (parameters - taught).square().mean(-1)
-        return gaps.mean() * self.outputs
+        return batch_mean(gaps.sum(), gaps.numel() / self.outputs)
 
     def curvature(self, outputs: Tensor) -> Tensor:
         """With a head the Hessian depends on the targets, so this is its expectation under the model."""

@@ -15,7 +15,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from uqconvert.data.sources import Data
+from uqconvert import distributed
+from uqconvert.data.base import Augment, Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.calibration import hold_draws
 from uqconvert.evaluation.opening import Columns, open_for, open_training_data, require_labels
@@ -51,7 +52,7 @@ def finetune(
     batch_size: int | None = None,
     optimizer: Literal["sgd", "adam"] | None = None,
     distil: float | None = None,
-    augment: bool = True,
+    augment: Augment | None = None,
     patience: int | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -71,7 +72,15 @@ def finetune(
     holds the state after each epoch, for `resume`. If the run fails, or passes `budget` seconds,
     the model is left as it was.
     """
-    recipe = _recipe(model, epochs=epochs, lr=lr, batch_size=batch_size, optimizer=optimizer, distil=distil)
+    recipe = _recipe(
+        model,
+        epochs=epochs,
+        lr=lr,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        distil=distil,
+        augment=augment,
+    )
     deadline = math.inf if budget is None else time.monotonic() + budget
     home, place = model.device, resolve_device(device)
     before, task = copy_of_state(model), copy.deepcopy(model.task)
@@ -94,9 +103,7 @@ def finetune(
                 _synthetic_data(model, recipe, seed, progress),
                 replace(recipe, batch_size=_SYNTHETIC_BATCH, adapts_statistics=False),
             )
-        identity = (
-            _identity(model, before, data, recipe, seed, augment, patience, precision) if checkpoint else ""
-        )
+        identity = _identity(model, before, data, recipe, seed, patience, precision) if checkpoint else ""
         journal = Journal(model, Path(checkpoint) if checkpoint else None, identity, resume)
         teacher = _teacher(model, data, recipe)
         dtype = resolve_precision(precision, place)
@@ -107,7 +114,6 @@ def finetune(
                 held,
                 recipe,
                 seed,
-                augment,
                 workers,
                 dtype,
                 patience,
@@ -135,7 +141,7 @@ def _fit(run: Run) -> None:
     model = run.model
     with model.noise_off():
         model.task.before_training(_evidence(model, run.data, run.val))
-    freeze_statistics(model, should_freeze(run))
+    freeze_statistics(model, distributed.agreed(should_freeze(run)))
     model.method.fit(model, run)
     model.eval()
     if not all(map(is_finite, model.parameters())):
@@ -176,6 +182,8 @@ def _recipe(model: UncertainModel, **settings: Any) -> Recipe:
     recipe = replace(default, epochs=max(default.epochs, model.task.fewest_epochs(), 1))
     if settings["optimizer"] not in (None, "sgd", "adam"):
         raise UQError(f"There is no optimizer '{settings['optimizer']}'.", "Use sgd or adam.")
+    if settings["augment"] not in (None, True, False, "strong"):
+        raise UQError(f"augment={settings['augment']!r} is not valid.", "Use True, False or 'strong'.")
     if settings["optimizer"] not in (None, default.optimizer):
         recipe = replace(recipe, lr=default.lr * (0.1 if settings["optimizer"] == "adam" else 10))
     recipe = replace(recipe, **{name: value for name, value in settings.items() if value is not None})

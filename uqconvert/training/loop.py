@@ -9,13 +9,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from uqconvert.data.sources import Batch, Data
+from uqconvert import distributed
+from uqconvert.data.base import Augment, Batch, Data
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import seeded_generator
 from uqconvert.messages import progress
+from uqconvert.training.parallel import align_generators, loss_function
 from uqconvert.training.resuming import Journal
 from uqconvert.training.stopping import EarlyStopping
 
@@ -33,6 +35,7 @@ class Recipe:
     epochs: int = 5
     batch_size: int = 64
     distil: float = 0.0
+    augment: Augment = True
     max_gradient_norm: float | None = 5.0
     adapts_statistics: bool = True
     data_free: bool = False
@@ -52,7 +55,6 @@ class Run:
     val: Data | None
     recipe: Recipe
     seed: int
-    augment: bool
     workers: int
     precision: torch.dtype | None
     patience: int | None
@@ -63,15 +65,18 @@ class Run:
     stage: int = 0
 
     def batches(
-        self, *key: object, data: Data | None = None, augment: bool = False, batch_size: int | None = None
+        self, *key: object, data: Data | None = None, augment: bool = False, shared: bool = False
     ) -> Iterator[Batch]:
         """One shuffled pass, in an order that the seed and `key` decide."""
-        size = batch_size or self.recipe.batch_size
-        return iter(
-            (data or self.data).batches(
-                size, shuffle=True, augment=augment, seed=self._seed(*key), workers=self.workers
-            )
+        batches = (data or self.data).batches(
+            self.recipe.batch_size,
+            shuffle=True,
+            augment=augment and self.recipe.augment,
+            seed=self._seed(*key),
+            workers=self.workers,
+            shared=shared,
         )
+        return iter(batches)
 
     def _seed(self, *key: object) -> int:
         return seeded_generator(self.seed, *key).initial_seed() % 2**31
@@ -120,7 +125,7 @@ class Run:
             with progress(title, stage.steps * (self.recipe.epochs - first), self.show_progress) as advance:
                 for epoch in range(first, self.recipe.epochs):
                     stage.epoch(epoch, self._seed(self.stage, epoch, "noise"), advance)
-                    if stopping.should_stop():
+                    if distributed.agreed(stopping.should_stop()):
                         break
                     self.journal.record(self.stage, epoch + 1, followers)
             stopping.keep_best()
@@ -150,7 +155,7 @@ class _Stage:
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.steps = run.steps_per_epoch(data)
         self.repeats = run._repeats(data.batch_count(run.recipe.batch_size) or self.steps)
-        self.device = run.model.device
+        self.device, self.loss = run.model.device, loss_function(run.model)
 
     def epoch(self, epoch: int, seed: int, advance: Callable[[str], None]) -> None:
         run, done = self.run, epoch * self.steps
@@ -161,7 +166,7 @@ class _Stage:
         ):
             # torch.manual_seed takes a millisecond for each kind of accelerator that is not in use.
             (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
-            for x, y in run.batches(run.stage, epoch, data=self.data, augment=run.augment):
+            for x, y in run.batches(run.stage, epoch, data=self.data, augment=True, shared=True):
                 for _ in range(self.repeats):
                     loss = self._step(x, y, done)
                     done += 1
@@ -169,17 +174,18 @@ class _Stage:
 
     def _step(self, x: Any, y: Tensor | None, done: int) -> float:
         run, total = self.run, self.steps * self.run.recipe.epochs
-        if time.monotonic() > run.deadline:
+        if run.deadline < math.inf and distributed.agreed(time.monotonic() > run.deadline):
             raise UQError("The fine-tune ran out of time.", "Give it a larger budget, or fewer epochs.")
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.schedule(min(done / total, 1))
         with computing_in(run.precision, self.device):
             teacher = run.teacher(run.model.inputs(x)) if run.teacher else None
-            loss = run.model.loss(x, y, teacher=teacher, distil=run.recipe.distil)
-        if not math.isfinite(value := loss.item()):
+            loss = self.loss(x, y, teacher=teacher, distil=run.recipe.distil)
+        if not math.isfinite(value := distributed.mean_over_processes(loss).item()):
             raise diverged(f"The loss became {value} at step {done + 1}")
         self.optimizer.zero_grad(set_to_none=True)
         loss.backward()
+        align_generators(self.device)
         if run.recipe.max_gradient_norm:
             torch.nn.utils.clip_grad_norm_(self.parameters, run.recipe.max_gradient_norm, foreach=True)
         self.optimizer.step()

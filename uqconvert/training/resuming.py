@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from uqconvert import distributed
 from uqconvert.errors import UQError, brief
 from uqconvert.files.atomic import check_writable, replacing
 from uqconvert.inference.model import UncertainModel
@@ -23,7 +24,10 @@ class Journal:
         if path is not None:
             check_writable(path)
             _check_is_not_other_data(path)
-        if resume and path is not None and path.exists():
+        found = resume and path is not None and path.exists()
+        if len(set(distributed.gathered(found))) > 1:
+            raise UQError(f"Only some of the machines have {path}.", "Copy it to all of them.")
+        if found and path is not None:
             self.saved = self._read(path)
             note(f"Resuming after epoch {self.saved['epoch']}.")
         elif resume:
@@ -59,7 +63,7 @@ class Journal:
         return self.saved["epoch"]
 
     def record(self, stage: int, epoch: int, followers: Mapping[str, Any]) -> None:
-        if self.path is not None:
+        if self.path is not None and distributed.rank() == 0:
             state = {name: follower.state_dict() for name, follower in followers.items()}
             state |= {
                 "identity": self.identity,

@@ -58,7 +58,7 @@ def _loss(run: Run, batch_statistics: bool) -> float:
         (norm, name, buffer.clone()) for norm in norms for name, buffer in norm.named_buffers(recurse=False)
     ]
     batches = islice(
-        run.batches("statistics", augment=run.augment), max(_EXAMPLES_COMPARED // run.recipe.batch_size, 1)
+        run.batches("statistics", augment=True), max(_EXAMPLES_COMPARED // run.recipe.batch_size, 1)
     )
     with substituted([*changes, *copies]):
         for x, y in batches:

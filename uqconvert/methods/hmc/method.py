@@ -170,9 +170,7 @@ def _parts_of(model: UncertainModel) -> tuple[StoredSampler, Prior, str | None]:
 def _target(run: Run) -> Target:
     """Augmentation is drawn once, since the energy must not change between steps."""
     model, (sampler, prior, head) = run.model, _parts_of(run.model)
-    batches = (
-        (model.inputs(x), y.to(model.device)) for x, y in run.batches(augment=run.augment) if y is not None
-    )
+    batches = ((model.inputs(x), y.to(model.device)) for x, y in run.batches(augment=True) if y is not None)
     if head is None:
         return NetworkTarget(sampler, prior, model.task, batches)
     return HeadTarget(sampler, prior, model.task, head, batches)

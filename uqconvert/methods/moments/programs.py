@@ -30,9 +30,10 @@ class Programs:
     def use(self, inputs: Inputs, fast: bool, run: Callable[[Propagation], Result]) -> Result:
         """If the network's code depends on a size, inputs of just this shape get their own program."""
         with self.runner.lock:
+            fast = fast and not self.runner.portable
             modules = tuple((id(module), has_hooks(module)) for module in self.runner.net.modules())
             key = (inputs.signature(), fast, modules, tuple(RULES.values()))
-            exact = (key, tuple(tensor.shape for tensor in inputs.tensors()))
+            exact = (key, inputs.shapes())
             if exact not in self.built:
                 with suppress(StaleTrace):
                     return run(self._current(key, inputs, slice(2), fast))

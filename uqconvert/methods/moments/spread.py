@@ -47,7 +47,8 @@ class OutputSpread(Spread):
         if features.drop_rate is None:
             return deviations
         noise = self._two_valued(fresh, features.drop_rate, generator)
-        return deviations + (noise * _root(fresh).copysign(features.mean_.detach())) @ weight.T
+        size = _root(fresh)
+        return deviations + (noise * size.where(features.mean_ >= 0, -size)) @ weight.T
 
     def _shares(self, weight: Tensor, features: Gaussian) -> tuple[Tensor, Tensor, Tensor]:
         """The features' variance from dropout and from before it, and what corrects the second at the output."""

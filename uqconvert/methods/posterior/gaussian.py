@@ -229,7 +229,7 @@ class GaussianMethod(Method):
         sampler.gaussian.seed.fill_(run.seed % 2**62)
         self.train(run)
         sampler.recent = RefreshInputs()
-        sampler.settle(_refresh_inputs(model, run.batches("statistics", augment=run.augment)))
+        sampler.settle(_refresh_inputs(model, run.batches("statistics", augment=True)))
         model.record["scale"] = sampler.gaussian.scale.item()
 
     def tune(self, model: UncertainModel, val: Data) -> None:

@@ -1,0 +1,147 @@
+import json
+import sys
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from commands import run
+from method_table import CASES, FIRST_CASE_OF_METHOD, fitted
+from networks import Branching, TinyResNet, batch, filled, mlp, segmenter, vit
+from torch import nn
+from torch.testing import assert_close
+
+import uqconvert as uq
+
+CLOSE = {"atol": 3e-5, "rtol": 1e-3}
+CLASS_OUTPUTS = ["probs", "entropy", "aleatoric", "epistemic"]
+
+
+def in_onnxruntime(path, **inputs):
+    session = onnxruntime.InferenceSession(path)
+    values = session.run(None, {name: x.numpy() for name, x in inputs.items()})
+    return {each.name: torch.from_numpy(v) for each, v in zip(session.get_outputs(), values, strict=True)}
+
+
+def check(model, path, shape, names=CLASS_OUTPUTS, **settings):
+    uq.export(model, path, **settings)
+    for size in (1, 7):
+        x = batch(shape, size, seed=size)
+        outputs = (
+            in_onnxruntime(path, input=x) if path.suffix == ".onnx" else torch.export.load(path).module()(x)
+        )
+        expected = model.predict(x, **settings)
+        assert list(outputs) == names and (size == 1 or outputs[names[-1]].max() > 1e-6)
+        assert_close(outputs, {name: getattr(expected, name) for name in names}, **CLOSE)
+
+
+def small_cnn():
+    return nn.Sequential(
+        *(
+            nn.Conv2d(3, 8, 3),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.Conv2d(8, 8, 3, 2),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+        ),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)),
+    )
+
+
+@pytest.mark.parametrize(
+    "case", [*FIRST_CASE_OF_METHOD.values(), CASES["abnn-element"]], ids=lambda c: c.method
+)
+def test_every_method_matches_in_onnxruntime(case, tmp_path):
+    model = fitted(case, filled(small_cnn()), (3, 8, 8))
+    model.task.temperature = 1.7
+    check(model, tmp_path / "model.onnx", (3, 8, 8), samples=3, seed=4)
+
+
+@pytest.mark.parametrize("method", ["abnn", "moments", "batch-ensemble"])
+def test_a_torch_export_program_matches(method, tmp_path):
+    model = fitted(FIRST_CASE_OF_METHOD[method], filled(TinyResNet()), (3, 8, 8))
+    check(model, tmp_path / "model.pt2", (3, 8, 8), samples=2)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "options"),
+    [
+        (lambda: mlp(1), (6,), {"task": "binary"}),
+        (mlp, (6,), {"task": "multilabel"}),
+        (segmenter, (3, 8, 8), {"task": "segmentation", "views": True}),
+        (vit, (3, 32, 32), {}),
+    ],
+)
+def test_other_tasks_and_networks(make, shape, options, tmp_path):
+    model = uq.convert(filled(make()), "mc-dropout", example_input=batch(shape), p=0.3, **options)
+    check(model, tmp_path / "model.onnx", shape, samples=3)
+
+
+@pytest.mark.parametrize(("method", "head"), [("mc-dropout", "gaussian"), ("moments", "none")])
+def test_regression_is_in_original_units(method, head, tmp_path):
+    x = 10 + 5 * batch((6,), 64)
+    model = uq.convert(filled(mlp(2)), method, task="regression", scaling="standard", head=head)
+    uq.finetune(model, (x, 100 * x[:, :2]), epochs=1, progress=False)
+    check(model, tmp_path / "model.onnx", (6,), ["mean", "variance"], samples=3)
+
+
+def test_a_joined_ensemble(tmp_path):
+    nets = [filled(mlp(), 0), uq.convert(filled(mlp(), 1), "mc-dropout")]
+    check(uq.convert(nets, "ensemble"), tmp_path / "model.onnx", (6,), samples=4)
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.body = nn.Embedding(9, 6), mlp()
+
+    def forward(self, tokens, mask):
+        return {"logits": self.body((self.embedding(tokens) * mask[..., None]).sum(1))}
+
+
+def test_keyword_inputs_keep_their_names(tmp_path):
+    x = {"tokens": torch.arange(15).view(5, 3) % 9, "mask": torch.ones(5, 3, dtype=torch.int64)}
+    model = uq.convert(filled(Keywords()), "abnn", example_input=x)
+    uq.export(model, tmp_path / "model.onnx", samples=2)
+    assert_close(in_onnxruntime(tmp_path / "model.onnx", **x)["probs"], model.predict(x, 2).probs, **CLOSE)
+
+
+@pytest.mark.parametrize("method", ["abnn", "batch-ensemble", "mc-dropout"])
+def test_shared_weights_are_stored_once(method, tmp_path):
+    net = nn.Sequential(
+        *(nn.Conv2d(3, 256, 1), nn.ReLU(), nn.Conv2d(256, 256, 3), nn.BatchNorm2d(256)),
+        *(nn.Flatten(), nn.Linear(256, 4)),
+    )
+    model = uq.convert(filled(net), method, example_input=batch((3, 3, 3)), start="all")
+    uq.export(model, tmp_path / "model.onnx", samples=4)
+    assert (tmp_path / "model.onnx").stat().st_size < 1.1 * sum(p.nbytes for p in net.parameters())
+
+
+def test_the_command_writes_metadata_and_a_graph_with_no_randomness(tmp_path, capsys):
+    options = {"class_names": list("abcd"), "preprocessing": {"input_size": 8}}
+    model = uq.convert(filled(small_cnn()), "mc-dropout", **options)
+    uq.calibrate(model, (batch((3, 8, 8), 80), torch.arange(80) % 4))
+    uq.save(model, tmp_path / "model.safetensors")
+    arguments = ["-o", tmp_path / "model.onnx", "--arch", f"{__file__}:small_cnn", "--samples", 2]
+    assert run(capsys, "export", tmp_path / "model.safetensors", *arguments)[0] == 0
+    file = onnx.load(tmp_path / "model.onnx")
+    metadata = json.loads({each.key: each.value for each in file.metadata_props}["uqconvert"])
+    assert metadata["class_names"] == list("abcd") and metadata["preprocessing"]["input_size"] == [3, 8, 8]
+    assert metadata["thresholds"]["ood_bound"] == model.thresholds.ood_bound
+    assert file.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+    assert not [node for node in file.graph.node if node.op_type.startswith(("Random", "Bernoulli"))]
+    assert sys.prefix.encode() not in (tmp_path / "model.onnx").read_bytes()
+
+
+def test_refusals_leave_no_file(tmp_path, monkeypatch):
+    with pytest.raises(uq.UQError, match="finetune"):
+        uq.export(uq.convert(mlp(), "tradi"), tmp_path / "model.onnx")
+    with pytest.raises(uq.UQError, match="names no format"):
+        uq.export(uq.convert(mlp(), "abnn"), tmp_path / "model.pt")
+    with pytest.raises(uq.UQError, match="branch on values"):
+        uq.export(uq.convert(Branching(), "abnn", example_input=batch((6,))), tmp_path / "model.onnx")
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(uq.UQError, match="pip install onnxscript"):
+        uq.export(uq.convert(mlp(), "abnn"), tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,28 @@
+"""`uqconvert export`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from uqconvert import exporting
+from uqconvert.cli import flags as shared
+from uqconvert.cli.loading import load_converted
+
+
+def export(
+    file: shared.File,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.onnx|FILE.pt2", help="The ending sets the format.")
+    ],
+    arch: shared.Arch = None,
+    samples: shared.Samples = None,
+    seed: shared.Seed = 0,
+) -> None:
+    """Write a converted model for another runtime, with its draws fixed and its calibration included.
+
+    Example: uqconvert export resnet50.abnn.safetensors -o resnet50.onnx
+    """
+    exporting.check_destination(output)
+    exporting.export(load_converted(file, arch, "cpu"), output, samples=samples, seed=seed)
+    print(f"Saved {output}")

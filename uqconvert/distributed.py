@@ -1,0 +1,88 @@
+"""What changes when torchrun has started several processes. With one, every function here is the identity."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+def processes() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if processes() > 1 else 0
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Join the processes that torchrun describes in the environment, each on its own GPU if there are any."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def gathered(value: Value) -> list[Value]:
+    """Each process's value, in the order of their ranks."""
+    values: list[Any] = [value] * processes()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def agreed(value: Value) -> Value:
+    """The first process's value. Processes that decided differently would wait for each other for ever."""
+    values = [value]
+    if processes() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
+def mean_over_processes(value: Tensor) -> Tensor:
+    if processes() == 1:
+        return value
+    total = value.detach().clone()
+    dist.all_reduce(total)
+    return total / processes()
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process holds `rows` of a training batch of `total`, from `start` on."""
+
+    start: int
+    rows: int
+    total: int
+
+
+_shard: ContextVar[Shard | None] = ContextVar("shard", default=None)
+current_shard = _shard.get
+
+
+@contextmanager
+def sharing_batch(rows: int) -> Iterator[None]:
+    counts = gathered(rows)
+    token = _shard.set(Shard(sum(counts[: rank()]), rows, sum(counts)))
+    try:
+        yield
+    finally:
+        _shard.reset(token)
+
+
+def batch_mean(total: Tensor, weight: Tensor | float) -> Tensor:
+    """`total / weight`. Within `sharing_batch`, what makes the mean over processes that of the whole batch."""
+    weight = torch.as_tensor(weight, dtype=total.dtype, device=total.device)
+    return total / (weight if current_shard() is None else mean_over_processes(weight)).clamp_min(1e-6)

@@ -1,0 +1,68 @@
+"""Capture a converted model's prediction as a torch.export program with a dynamic batch."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from uqconvert.exporting.constants import FixedConstants
+from uqconvert.graph.inputs import Inputs
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.sampler import NetworkSampler, Request
+from uqconvert.tasks.prediction import Draws, Prediction
+
+
+def named_outputs(prediction: Prediction) -> dict[str, Tensor]:
+    names = (
+        ("mean", "variance") if prediction.probs is None else ("probs", "entropy", "aleatoric", "epistemic")
+    )
+    return {name: getattr(prediction, name) for name in names}
+
+
+def portable_copy(model: UncertainModel) -> UncertainModel:
+    """On the CPU and in float32, which every runtime has."""
+    portable = copy.deepcopy(model).eval().to("cpu", torch.float32).requires_grad_(False)
+    for sampler in portable.modules():
+        if isinstance(sampler, NetworkSampler):
+            sampler.runner.portable = True
+    return portable
+
+
+class _Predictor(nn.Module):
+    def __init__(self, model: UncertainModel, example: Inputs, request: Request) -> None:
+        super().__init__()
+        # Not a child, or the export would replace its weights by tensors without values.
+        self.held = (model, example, request)
+
+    def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
+        model, example, request = self.held
+        given = iter(tensors)
+        with FixedConstants():
+            inputs = model.inputs(example.map(lambda _: next(given)))
+            return named_outputs(model.task.combine(_joined(model.unchecked_draws(inputs, request))))
+
+
+def _joined(chunks: Iterable[Draws]) -> Iterator[Draws]:
+    """As few chunks as possible, since each costs the graph its own nodes to average it."""
+    for (_, closed_form), alike in groupby(chunks, lambda chunk: (chunk.weight, chunk.spread is not None)):
+        first, *others = alike
+        if closed_form:
+            yield from (first, *others)
+        else:
+            yield replace(first, outputs=torch.cat([chunk.outputs for chunk in (first, *others)]))
+
+
+@torch.no_grad()
+def captured(model: UncertainModel, example: Inputs, request: Request) -> ExportedProgram:
+    """`model` is a portable copy that has predicted on `example`, and so has built its programs."""
+    tensors = tuple(tensor.clone() for tensor in example.tensors())
+    batch = [{0: Dim.DYNAMIC} if tensor.shape[:1] == (example.batch_size,) else None for tensor in tensors]
+    program = torch.export.export(
+        _Predictor(model, example, request), tensors, dynamic_shapes=(tuple(batch),), strict=False
+    )
+    program.example_inputs = None
+    return program

@@ -1,0 +1,185 @@
+"""Write a captured program, once it has given the model's own predictions in its runtime."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from uqconvert import __version__, extras
+from uqconvert.errors import UQError, brief
+from uqconvert.exporting.capturing import captured, named_outputs, portable_copy
+from uqconvert.files.atomic import check_writable, replacing
+from uqconvert.graph.inputs import Inputs
+from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.sampler import Request
+from uqconvert.messages import note
+
+Runtime = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+METADATA_KEY = "uqconvert"
+_LARGEST_ONNX_BYTES = 2**31 - 2**26
+# The capture uses a batch of two, and the check these.
+_CHECKED_BATCHES = (1, 3)
+_TOLERANCE = 2e-3
+
+
+def export(
+    model: UncertainModel,
+    path: str | PathLike[str],
+    example_input: Any = None,
+    samples: int | None = None,
+    seed: int = 0,
+) -> None:
+    """Write ONNX or a torch.export program, by the ending `.onnx` or `.pt2`, whole or not at all.
+
+    It gives what `model.predict(x, samples, seed)` does, for any batch size. The other sizes are those of
+    `example_input`, or of the example that the model was converted with.
+    """
+    path = Path(path)
+    check_destination(path)
+    if not isinstance(model, UncertainModel):
+        raise UQError("Only a converted model can be exported.", "Pass what uq.convert or uq.load returns.")
+    model.require_spread()
+    model = portable_copy(model)
+    example = model.probe_inputs() if example_input is None else Inputs.of(example_input)
+    example = example.to(model.device, model.dtype).map(Tensor.detach).resized(2)
+    expected = named_outputs(model.predict(example, samples, seed))
+    note(f"Exporting {', '.join(expected)}.")
+    with _explaining():
+        program = captured(model, example, Request(samples, int(seed)))
+    metadata = json.dumps(_metadata(model, samples, seed))
+    with replacing(path) as temporary:
+        if path.suffix.lower() == ".onnx":
+            runtime = _write_onnx(program, temporary, example, list(expected), metadata)
+        else:
+            runtime = _write_program(program, temporary, metadata)
+        for inputs in map(example.resized, _CHECKED_BATCHES):
+            with _explaining():
+                outputs = runtime(inputs.tensors())
+            _check(outputs, named_outputs(model.predict(inputs, samples, seed)))
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() not in (".onnx", ".pt2"):
+        raise UQError(f"The ending of {path} names no format.", "Use .onnx, or .pt2 for torch.export.")
+    if path.suffix.lower() == ".onnx":
+        extras.require("onnx", "Export to ONNX", "onnx", "onnxscript", "onnxruntime")
+    check_writable(path)
+
+
+def _metadata(model: UncertainModel, samples: int | None, seed: int) -> dict[str, Any]:
+    return {
+        "written_by": __version__,
+        "method": model.method.name,
+        "task": model.task.name,
+        "samples": samples,
+        "seed": int(seed),
+        "calibrated": bool(model.record.get("calibrated")),
+        "thresholds": asdict(model.thresholds),
+        "preprocessing": model.preprocessing and model.preprocessing.to_dict(),
+        "class_names": model.class_names,
+    }
+
+
+def _write_program(program: ExportedProgram, path: Path, metadata: str) -> Runtime:
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files={f"{METADATA_KEY}.json": metadata})
+    module = program.module()
+    return lambda tensors: list(module(*(tensor.clone() for tensor in tensors)).values())
+
+
+def _write_onnx(
+    program: ExportedProgram, path: Path, example: Inputs, outputs: list[str], metadata: str
+) -> Runtime:
+    import onnx_ir
+    import onnxruntime
+
+    size = sum(tensor.nbytes for tensor in program.constants.values() if isinstance(tensor, Tensor))
+    if size > _LARGEST_ONNX_BYTES:
+        raise UQError(
+            f"The draws hold {size / 1e9:.1f} GB of weights, and an ONNX file at most 2 GB.",
+            "Use fewer samples, convert a smaller part, or export to .pt2.",
+        )
+    names = _input_names(example)
+    with _explaining():
+        # The optimiser would fold each draw's norms into its own copy of the shared weights.
+        result = torch.onnx.export(
+            program, optimize=False, verbose=False
+        )
+    assert result is not None
+    _name_ends(result.model.graph, names, outputs)
+    result.rename_axes({axis: "batch" for each in result.model.graph.inputs for axis in _open_axes(each)})
+    for node in onnx_ir.traversal.RecursiveGraphIterator(result.model.graph):
+        # They hold stack traces, with this machine's paths.
+        node.metadata_props.clear()
+    result.model.graph.metadata_props.clear()
+    result.model.metadata_props[METADATA_KEY] = metadata
+    onnx_ir.save(result.model, path, format="protobuf")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    with _explaining():
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda tensors: list(
+        map(
+            torch.from_numpy,
+            session.run(outputs, {n: t.numpy() for n, t in zip(names, tensors, strict=True)}),
+        )
+    )
+
+
+def _name_ends(graph: Any, inputs: list[str], outputs: list[str]) -> None:
+    """The exporter names values after their ops, so one of them may already be called `mean`."""
+    for value in (value for node in graph for value in node.outputs):
+        if value.name in (*inputs, *outputs):
+            value.name = f"{value.name}_value"
+    for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
+        value.name = name
+
+
+def _open_axes(value: Any) -> list[str]:
+    return [str(size) for size in value.shape if not isinstance(size, int)]
+
+
+def _input_names(example: Inputs) -> list[str]:
+    keywords = [name for name, value in example.kwargs.items() if isinstance(value, Tensor)]
+    count = len(example.tensors())
+    if len(keywords) == count:
+        return keywords
+    return ["input"] if count == 1 else [f"input_{number}" for number in range(count)]
+
+
+def _check(outputs: Sequence[Tensor], expected: Mapping[str, Tensor]) -> None:
+    for actual, (name, wanted) in zip(outputs, expected.items(), strict=True):
+        margin = _TOLERANCE * wanted.abs().max().item() + (0 if name in ("mean", "variance") else 2e-5)
+        if actual.shape != wanted.shape or not torch.allclose(actual, wanted, rtol=0, atol=margin):
+            raise UQError(
+                f"The export gives another '{name}' than the model does, so it was not written.",
+                "Pass a real batch as example_input, and check that forward does not depend on the batch size.",
+            )
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    """The exporters log and warn about their own workings, which tell a user nothing."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (UQError, OSError):
+        raise
+    except Exception as error:  # The network is the user's code, and each exporter has its own errors.
+        raise UQError(
+            f"The network cannot be exported: {brief(error.__cause__ or error)}.",
+            "Check that torch.export accepts the source: it must not branch on values or on the batch size.",
+        ) from error
+    finally:
+        logging.disable(before)

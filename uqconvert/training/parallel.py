@@ -1,0 +1,94 @@
+"""One training step over several processes, which gives what one process would on the whole batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from uqconvert import distributed
+from uqconvert.graph.inputs import Inputs
+from uqconvert.inference.model import UncertainModel
+
+
+def loss_function(model: UncertainModel) -> Callable[..., Tensor]:
+    """`model.loss`. With several processes, its backward pass averages their gradients."""
+    if distributed.processes() == 1:
+        return model.loss
+    # A step may train only some members. Buffers need no broadcast, since all see the same statistics.
+    return DistributedDataParallel(_SharedLoss(model), find_unused_parameters=True, broadcast_buffers=False)
+
+
+def align_generators(device: torch.device) -> None:
+    """A network's own dropout moves each process's generator by its rows, and SG-MCMC's noise must agree."""
+    if distributed.processes() > 1:
+        torch.set_rng_state(distributed.agreed(torch.get_rng_state()))
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(distributed.agreed(torch.cuda.get_rng_state(device)), device)
+
+
+class _SharedLoss(nn.Module):
+    def __init__(self, model: UncertainModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Any, y: Tensor | None, **settings: Any) -> Tensor:
+        with distributed.sharing_batch(Inputs.of(x).batch_size), _SharedStatistics():
+            return self.model.loss(x, y, **settings)
+
+
+class _SharedStatistics(TorchFunctionMode):
+    """SyncBatchNorm for any class of BatchNorm, and on a CPU too. Passes without gradients stay local."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm and kwargs["training"] and torch.is_grad_enabled():
+            return _batch_norm(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        total = value.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Sum.forward(ctx, gradient)
+
+
+def _statistics(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """Two rounds, since the mean square minus the squared mean loses digits."""
+    sums = _Sum.apply(F.pad(x.sum(axes), (0, 1), value=x[:, 0].numel()))
+    count, mean = sums[-1].detach(), sums[:-1] / sums[-1].detach()
+    return count, mean, _Sum.apply((x - _by_channel(mean, x)).square().sum(axes)) / count
+
+
+def _by_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 2))
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    count, mean, variance = _statistics(wide, [0, *range(2, x.ndim)])
+    if running_mean is not None and running_var is not None:
+        running_mean.data.lerp_(mean.detach().to(running_mean), momentum)
+        running_var.data.lerp_((variance.detach() * count / (count - 1)).to(running_var), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    y = (wide - _by_channel(mean, x)) * _by_channel(scale, x)
+    return (y if bias is None else y + _by_channel(bias, x)).to(x.dtype)
