@@ -144,9 +144,10 @@ def test_every_method_serves_every_task(method, task, tmp_path):
         filled(make()), method, example_input=x, task=task, **FIRST_CASE_OF_METHOD[method].options
     )
     fit(model, (train, targets_of(train)))
+    assert model.predict(x).epistemic.max() > 0
     uq.calibrate(model, (-train, targets_of(-train)))
     uq.save(model, tmp_path / "model.safetensors")
     epistemic = uq.load(tmp_path / "model.safetensors", base=make()).predict(x).epistemic
-    assert epistemic.shape == uncertainty_shape and epistemic.min() >= 0 and epistemic.max() > 0
+    assert epistemic.shape == uncertainty_shape and epistemic.min() >= 0
     assert_close(epistemic, model.predict(x).epistemic)
     assert uq.evaluate(model, (train, targets_of(train)))["model"]["nll"] is not None

@@ -27,13 +27,15 @@ def has_native_bfloat16(device: torch.device) -> bool:
     )
 
 
-def resolve_precision(name: str | None, device: torch.device) -> torch.dtype | None:
-    """The reduced precision to compute in, or None for the weights' own."""
+def resolve_precision(name: str | None, device: torch.device, weights: torch.dtype) -> torch.dtype | None:
+    """The reduced precision to compute in, or None for the weights' own. Only float32 can be reduced."""
+    if name not in (None, "auto", *_PRECISIONS):
+        raise UQError(f"There is no precision '{name}'.", f"Use auto, {', '.join(_PRECISIONS)}.")
+    if name in (None, "float32") or weights != torch.float32:
+        return None
     if name == "auto":
         return torch.bfloat16 if has_native_bfloat16(device) else None
-    if name is not None and name not in _PRECISIONS:
-        raise UQError(f"There is no precision '{name}'.", f"Use auto, {', '.join(_PRECISIONS)}.")
-    return None if name in (None, "float32") else _PRECISIONS[str(name)]
+    return _PRECISIONS[str(name)]
 
 
 def computing_in(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[Any]:

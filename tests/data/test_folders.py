@@ -134,7 +134,9 @@ def test_augmentation_is_a_mirrored_shift_and_maybe_a_flip():
     padded = torch.nn.functional.pad(image, (2, 2, 1, 1), "reflect")
     crops = [padded[:, top : top + 8, left : left + 16] for top in range(3) for left in range(5)]
     allowed = torch.stack(crops + [crop.flip(2) for crop in crops])
-    [moved] = shift_and_flip([image.repeat(300, 1, 1, 1)], torch.rand(300, DICE, generator=torch.Generator().manual_seed(0)))
+    [moved] = shift_and_flip(
+        [image.repeat(300, 1, 1, 1)], torch.rand(300, DICE, generator=torch.Generator().manual_seed(0))
+    )
     assert torch.equal(moved.unique(dim=0), allowed.unique(dim=0))
 
 

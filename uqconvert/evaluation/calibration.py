@@ -19,6 +19,7 @@ from uqconvert.messages import note, warn
 from uqconvert.options import check_range
 from uqconvert.tasks import Task
 from uqconvert.tasks.base import Held
+from uqconvert.tasks.prediction import joined
 
 # Calibration keeps draws in memory, for a random part of the data if all of it would pass this many numbers.
 _HELD_ELEMENTS = 2**26
@@ -84,7 +85,8 @@ def hold_draws(
         val = val.take(torch.randperm(val.size, generator=torch.Generator().manual_seed(0)))
     for draws, targets in draws_on(model, val, Request(samples), shuffle=True):
         assert targets is not None
-        held.append(model.task.thin(draws, targets))
+        chunks, kept = model.task.thin(draws, targets)
+        held.append((list(joined(chunks)), kept))
         elements += sum(chunk.outputs.numel() for chunk in held[-1][0])
         examples -= len(targets)
         if elements > _HELD_ELEMENTS or examples <= 0:

@@ -72,7 +72,7 @@ def draws_on(
     every: slice = slice(None),
 ) -> Iterator[tuple[Iterator[Draws], Tensor | None]]:
     """For each batch, its stream of draws and its targets."""
-    size, dtype = batch_size_for(model), resolve_precision(precision, model.device)
+    size, dtype = batch_size_for(model), resolve_precision(precision, model.device, model.dtype)
 
     def stream(x: Any) -> Iterator[Draws]:
         draws = model.draws(model.inputs(x), request or Request())

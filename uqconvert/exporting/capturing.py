@@ -1,9 +1,6 @@
 """Capture a converted model's prediction as a torch.export program with a dynamic batch."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +10,7 @@ from uqconvert.exporting.constants import FixedConstants
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import NetworkSampler, Request
-from uqconvert.tasks.prediction import Draws, Prediction
+from uqconvert.tasks.prediction import Prediction, joined
 
 
 def named_outputs(prediction: Prediction) -> dict[str, Tensor]:
@@ -43,17 +40,7 @@ class _Predictor(nn.Module):
         given = iter(tensors)
         with FixedConstants():
             inputs = model.inputs(example.map(lambda _: next(given)))
-            return named_outputs(model.task.combine(_joined(model.unchecked_draws(inputs, request))))
-
-
-def _joined(chunks: Iterable[Draws]) -> Iterator[Draws]:
-    """As few chunks as possible, since each costs the graph its own nodes to average it."""
-    for (_, closed_form), alike in groupby(chunks, lambda chunk: (chunk.weight, chunk.spread is not None)):
-        first, *others = alike
-        if closed_form:
-            yield from (first, *others)
-        else:
-            yield replace(first, outputs=torch.cat([chunk.outputs for chunk in (first, *others)]))
+            return named_outputs(model.task.combine(joined(model.unchecked_draws(inputs, request))))
 
 
 @torch.no_grad()

@@ -111,9 +111,7 @@ def _write_onnx(
     names = _input_names(example)
     with _explaining():
         # The optimiser would fold each draw's norms into its own copy of the shared weights.
-        result = torch.onnx.export(
-            program, optimize=False, verbose=False
-        )
+        result = torch.onnx.export(program, optimize=False, verbose=False)
     assert result is not None
     _name_ends(result.model.graph, names, outputs)
     result.rename_axes({axis: "batch" for each in result.model.graph.inputs for axis in _open_axes(each)})

@@ -197,7 +197,7 @@ class UncertainModel(nn.Module):
         if not inputs.batch_size:
             raise UQError("The batch is empty.", "Pass at least one input.")
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.tensors())
-        dtype = resolve_precision(precision, self.device)
+        dtype = resolve_precision(precision, self.device, self.dtype)
         with (
             self.evaluating(),
             torch.set_grad_enabled(tracked),

@@ -106,7 +106,8 @@ class NoiseLayer(Leaf):
 
     def __init__(self, site: str, batch_axes: Mapping[str, Sequence[int]] | None = None) -> None:
         super().__init__()
-        self.site, self.batch_axes = site, batch_axes if isinstance(batch_axes, Mapping) else {}
+        self.site = site
+        self.batch_axes = {rank: list(map(int, axes)) for rank, axes in dict(batch_axes or {}).items()}
         self.calls = 0
 
     def axes_of_batch(self, rank: int) -> Sequence[int]:

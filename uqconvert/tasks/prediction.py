@@ -1,9 +1,12 @@
 """What a network's draws are, and what they combine into."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from uqconvert.errors import UQError
@@ -42,6 +45,16 @@ class Draws:
 
     def sampled(self) -> Tensor:
         return self.outputs if self.spread is None else self.outputs + self.spread.deviations()
+
+
+def joined(chunks: Iterable[Draws]) -> Iterator[Draws]:
+    """As few chunks as possible, which are quicker to average, and all in memory at once."""
+    for (_, closed_form), alike in groupby(chunks, lambda chunk: (chunk.weight, chunk.spread is not None)):
+        first, *others = alike
+        if closed_form:
+            yield from (first, *others)
+        else:
+            yield replace(first, outputs=torch.cat([chunk.outputs for chunk in (first, *others)]))
 
 
 class Distribution(Protocol):

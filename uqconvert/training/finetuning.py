@@ -106,7 +106,7 @@ def finetune(
         identity = _identity(model, before, data, recipe, seed, patience, precision) if checkpoint else ""
         journal = Journal(model, Path(checkpoint) if checkpoint else None, identity, resume)
         teacher = _teacher(model, data, recipe)
-        dtype = resolve_precision(precision, place)
+        dtype = resolve_precision(precision, place, model.dtype)
         _fit(
             Run(
                 model,

@@ -1,0 +1,103 @@
+"""Two real processes on loopback, against one."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import distributed_jobs
+import pytest
+import torch
+from commands import image_folders, run
+from networks import TinyResNet, filled
+from torch.testing import assert_close
+
+import uqconvert as uq
+
+HERE = Path(__file__).parent
+SAME_AS_ONE_PROCESS = (
+    *distributed_jobs.METHODS,
+    "adapting_statistics",
+    "ignored_pixels",
+    "regression",
+    "images",
+)
+
+
+def torchrun(*arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    command = [sys.executable, *launcher, "--master-port", port, *arguments]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=environment, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return image_folders(tmp_path_factory.mktemp("images"), count=7, side=8)
+
+
+@pytest.fixture(scope="module")
+def ranks(folder, tmp_path_factory):
+    output = tmp_path_factory.mktemp("ranks")
+    torchrun(HERE / "distributed_jobs.py", folder, output)
+    return [torch.load(output / f"{rank}.pt") for rank in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return distributed_jobs.results(folder)
+
+
+@pytest.mark.parametrize("job", SAME_AS_ONE_PROCESS)
+def test_the_result_is_that_of_one_process(job, ranks, alone):
+    assert_close(ranks[0]["states"][job], alone["states"][job], atol=1e-5, rtol=2e-3)
+
+
+def test_the_ranks_agree_on_every_tensor_trackers_included(ranks):
+    assert_close(ranks[0]["states"], ranks[1]["states"], atol=0, rtol=0)
+    assert any("variance" in name and tensor.any() for name, tensor in ranks[0]["states"]["tradi"].items())
+
+
+@pytest.mark.parametrize(("job", "name"), [("abnn", "variations.0.weight"), ("batch-ensemble", "r_offset")])
+def test_every_mode_and_member_trains(job, name, ranks):
+    key = next(key for key in ranks[0]["before"][job] if key.endswith(name))
+    assert (ranks[0]["states"][job][key] != ranks[0]["before"][job][key]).any(1).all()
+
+
+def test_statistics_did_adapt(ranks):
+    means = ranks[0]["states"]["adapting_statistics"]["sampler.variations.0.running_mean"]
+    assert not torch.equal(means[0], means[1])
+
+
+@pytest.mark.parametrize(("source", "count"), [("tensors", 21), ("loader", 21), ("one", 1)])
+def test_each_example_is_scored_once_and_in_order(source, count, ranks, alone):
+    for rank in ranks:
+        assert rank["scores"][source]["example"].tolist() == list(range(count))
+        assert_close(rank["scores"][source]["nll"], alone["scores"][source]["nll"], atol=1e-4, rtol=1e-3)
+
+
+def test_the_command_prints_and_writes_once(folder, tmp_path, capsys):
+    torch.save(filled(TinyResNet()).state_dict(), tmp_path / "net.pt")
+    arch, files = (
+        ["--arch", f"{HERE / 'networks.py'}:TinyResNet"],
+        [tmp_path / f"{n}.safetensors" for n in "12"],
+    )
+    command = ["abnn", tmp_path / "net.pt", *arch, "--data", folder, "--input-size", 8, "--batch-size", 8]
+    command += ["--precision", "float32", "--device", "cpu", "-o"]
+    done = torchrun("-m", "uqconvert", *command, files[1])
+    assert done.stdout.count("Saved") == 1 and done.stderr.count("Architecture:") == 1
+    assert run(capsys, *command, files[0])[0] == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1.safetensors", "2.safetensors", "net.pt"]
+    assert_close(*(uq.load(file, base=TinyResNet()).state_dict() for file in files), atol=1e-5, rtol=1e-3)
+    command = ["evaluate", files[1], *arch, "--data", folder, "--json"]
+    two, one = json.loads(torchrun("-m", "uqconvert", *command).stdout), json.loads(run(capsys, *command)[1])
+    assert two["model"]["nll"] == pytest.approx(one["model"]["nll"], rel=1e-4)
