@@ -1,9 +1,12 @@
 """What the benchmarks share: alternating timings, results that survive a stop, and Markdown tables."""
 
+import ctypes
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,23 @@ def median_seconds(
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}
 
 
+@torch.no_grad()
+def added_peak_megabytes(run: Callable[[], Any]) -> str:
+    """How far one call raises the process's memory above what it holds between calls. Linux only."""
+    if sys.platform != "linux":
+        return ""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak_megabytes()
+    run()
+    return f"{peak_megabytes() - before:.0f}"
+
+
+def peak_megabytes() -> float:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
+
+
 class Results:
     """One JSON line for each finished piece of work. The latest line for a key counts."""
 
@@ -41,5 +61,5 @@ class Results:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

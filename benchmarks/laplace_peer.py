@@ -4,8 +4,6 @@ The heads and their features are random: neither cost nor agreement depends on t
 must be installed.
 """
 
-import resource
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +11,7 @@ from typing import Any
 
 import timm
 import torch
-from common import median_seconds, print_table
+from common import median_seconds, peak_megabytes, print_table
 from laplace import Laplace
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,12 +22,6 @@ from uqconvert.inference.sampler import Request
 # The features, classes, training examples and structure of each comparison.
 HEADS = [(64, 10, 2048, "kronecker"), (64, 10, 2048, "diagonal"), (2048, 1000, 32, "kronecker")]
 BATCH, CLASSES_COMPARED, LARGEST_JACOBIAN = 64, 4, 2**31
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
-    )
 
 
 def timed(work: Callable[[], Any]) -> float:
@@ -99,9 +91,8 @@ def predictions(model: uq.UncertainModel, peer: Any, x: Tensor, classes: int) ->
     return [f"{ours:.1f} / {theirs:.1f}", f"{(model.predict(x).probs - peer(x)).abs().max():.1e}"]
 
 
-def main() -> None:
+def beside_peer() -> None:
     torch.manual_seed(0)
-    resnet50()
     # The first fit pays for imports.
     compare(8, 4, 8, "kronecker")
     header = ["Head", "Examples", "Fit (s): ours / peer", f"Predict {BATCH} (ms): ours / peer"]
@@ -110,4 +101,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    resnet50()
+    beside_peer()

@@ -115,3 +115,35 @@ def test_inference_mode_is_no_obstacle():
 def test_a_wrong_shape_is_explained():
     with pytest.raises(uq.UQError, match="first axis is the batch"):
         uq.convert(filled(TinyResNet()), "abnn").predict(X[0])
+
+
+class Residuals(nn.Module):
+    """`skip` is read again after the first sum, so it must not be added to in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)
+        self.middle, self.norm, self.head = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(3), nn.Linear(8, 4)
+
+    def forward(self, x):
+        skip = self.first(self.norm(x))
+        summed = self.second(self.middle(skip).relu()) + skip
+        return self.head(((self.third(summed.tanh()) + summed) * skip).mean((2, 3)))
+
+
+def test_a_residual_is_overwritten_only_where_nothing_reads_it_again():
+    model = uq.convert(filled(Residuals()), "abnn", example_input=X)
+    assert_close(model.sample(X), model.sample(X, fast=False), atol=1e-4, rtol=1e-4)
+    owners = [step.conv for step in only_program(model).fused if step.owns_residual]
+    assert model.sampler.net.second not in owners
+    model = uq.convert(filled(timm.create_model("test_resnet")), "abnn")
+    model.predict(batch((3, 32, 32)))
+    assert any(step.owns_residual for step in only_program(model).fused)
+
+
+def test_kept_noise_follows_the_seed_and_the_count():
+    model, x = uq.convert(filled(mlp()), "mc-dropout", p=0.3), batch((6,))
+    for samples, seed in ((200, 0), (200, 1), (300, 1), (200, 0)):
+        assert_close(
+            model.sample(x, samples, seed), model.sample(x, samples, seed, fast=False), atol=1e-4, rtol=1e-4
+        )

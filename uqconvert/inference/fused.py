@@ -41,6 +41,7 @@ class FusedConv(nn.Module):
     """Reads the live tensors of `conv` and `norm` in `fold`. A draw substitutes `current`."""
 
     current: Weights | None = None
+    owns_residual = False
 
     def __init__(
         self, conv: nn.Conv2d, norm: nn.Module | None, relu: bool, input_shape: tuple[int, ...]
@@ -122,7 +123,21 @@ class FusedConv(nn.Module):
         kernel = torch.ops.mkldnn._convolution_pointwise
         if residual is None:
             return kernel.default(x, *arguments, "relu" if relu else "none", [], "")
+        if self.owns_residual and self._fits(residual, x):
+            summing = torch.ops.mkldnn._convolution_pointwise_.binary
+            return summing(residual, x, *arguments, "add", None, "relu" if relu else None, [], None)
         return _finish(kernel.default(x, *arguments, "none", [], ""), residual, relu)
+
+    def _fits(self, residual: Tensor, x: Tensor) -> bool:
+        """Whether it has the output's type, layout and shape, which the trace saw for one size of input only."""
+        conv = self.conv
+        axes = zip(x.shape[2:], self.geometry[0], conv.dilation, conv.kernel_size, conv.stride, strict=True)
+        sides = [(side + 2 * pad - gap * (size - 1) - 1) // step + 1 for side, pad, gap, size, step in axes]
+        return (
+            residual.dtype == x.dtype
+            and residual.shape == (len(x), conv.out_channels, *sides)
+            and all(each.is_contiguous(memory_format=torch.channels_last) for each in (residual, x))
+        )
 
 
 def _finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:

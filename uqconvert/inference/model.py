@@ -197,11 +197,12 @@ class UncertainModel(nn.Module):
         if not inputs.batch_size:
             raise UQError("The batch is empty.", "Pass at least one input.")
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.tensors())
-        dtype = resolve_precision(precision, self.device, self.dtype)
+        weight = first_weight(self)
+        dtype = resolve_precision(precision, weight.device, weight.dtype)
         with (
             self.evaluating(),
             torch.set_grad_enabled(tracked),
-            computing_in(dtype, self.device),
+            computing_in(dtype, weight.device),
             self._explaining(inputs),
         ):
             yield inputs, Request(samples, int(seed), per_input, tracked or not fast)
@@ -227,11 +228,11 @@ class UncertainModel(nn.Module):
             yield Draws(self.sampler.centre(inputs, request.plain)[None])
             return
         self.require_fitted()
-        first, differ = None, torch.zeros((), dtype=torch.bool, device=self.device)
+        first, differ = None, None
         for chunk in self.unchecked_draws(inputs, request):
             first = chunk.outputs[0] if first is None else first
             # It stays a tensor until the end, so that the host never waits for an accelerator in between.
-            differ = differ | _differs(chunk, first)
+            differ = _differs(chunk, first) if differ is None else differ | _differs(chunk, first)
             yield chunk
         if not differ:
             self.require_spread()

@@ -15,6 +15,7 @@ from uqconvert.graph.tracing import Leaf
 
 # Small noise is made for several draws at once, in blocks of about this many numbers.
 _BLOCK = 4096
+_LARGEST_KEPT = 2**18
 
 
 def seeded_generator(*key: object, device: torch.device | str = "cpu") -> torch.Generator:
@@ -27,7 +28,8 @@ class Draw:
     """One function out of the distribution. Its noise depends only on `seed`, `index` and the site's name.
 
     A draw for training has no seed, and its noise is fresh each time. Under `torch.vmap`, `index` and
-    `member` are tensors, and `span` holds every index of the batch.
+    `member` are tensors, and `span` holds every index of the batch. `tables` keeps each site's noise for the
+    latest span between calls, since making it takes longer than a small network does.
     """
 
     index: Any
@@ -36,6 +38,7 @@ class Draw:
     per_input: bool = False
     span: range | None = None
     blocks: dict[Any, tuple[int, Tensor]] = field(default_factory=dict, repr=False, compare=False)
+    tables: dict[str, tuple[Any, Tensor]] = field(default_factory=dict, repr=False, compare=False)
 
     def normal(self, site: str, shape: Sequence[int], like: Tensor) -> Tensor:
         return self._noise(torch.randn, site, tuple(shape), like.device).to(like.dtype)
@@ -86,8 +89,13 @@ class Draw:
 
         if self.span is not None:
             first, last = self.span[0] // size, self.span[-1] // size
-            table = torch.cat([block(number) for number in range(first, last + 1)])
-            return table[self.index - first * size]
+            wanted = (self.seed, shape, device, first, last)
+            held, table = self.tables.get(site, (None, None))
+            if table is None or held != wanted:
+                table = torch.cat([block(number) for number in range(first, last + 1)])
+                if table.numel() <= _LARGEST_KEPT:
+                    self.tables[site] = wanted, table
+            return table.index_select(0, self.index.view(1) - first * size)[0]
         number, row = divmod(self.index, size)
         if size == 1:
             return block(number)[0]

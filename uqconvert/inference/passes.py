@@ -56,7 +56,23 @@ def fuse_convolutions(
             and not has_hooks(conv)
         ):
             _Chain(trace, node, random, allowed).fuse(conv, fused)
+    _reuse_residuals(trace, random, fused)
     return fused
+
+
+def _reuse_residuals(trace: Trace, random: set[fx.Node], fused: dict[fx.Node, nn.Module]) -> None:
+    """Let a step add onto its residual where that is a fused step's own memory, and nothing will read it again."""
+    done: set[fx.Node] = set()
+    for node in trace.graph.nodes:
+        if isinstance(step := fused.get(node), FusedConv):
+            residual = node.all_input_nodes[-1]
+            if (
+                len(node.all_input_nodes) == 2
+                and residual in done
+                and (residual in random) == (node in random)
+            ):
+                step.owns_residual = set(residual.users) - {node} <= done
+            done.add(node)
 
 
 class _Chain:

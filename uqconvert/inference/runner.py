@@ -37,6 +37,7 @@ class Built:
     prepared: dict[Hashable, Values] = field(default_factory=dict)
     prepared_for: Hashable = None
     batches_draws: bool = True
+    noise: dict[str, Any] = field(default_factory=dict)
 
 
 class Runner:
@@ -122,6 +123,8 @@ class Runner:
         ):
             yield outputs
             left = left[chunk:]
+        if not left:
+            return
         keep = draws.recurs and size * draws.count <= _CACHE_BYTES
         key = (
             draws.key,
@@ -142,7 +145,7 @@ class Runner:
         self, built: Built, program: Program, shared: Any, draws: "DrawPlan", span: range
     ) -> Tensor | None:
         def run(index: Tensor) -> Tensor:
-            return self._tail(program, shared, draws.draw(index, span))
+            return self._tail(program, shared, draws.draw(index, span, built.noise))
 
         if built.batches_draws:
             try:
@@ -277,7 +280,10 @@ class DrawPlan:
     def key(self) -> Hashable:
         return self.count, self.seed
 
-    def draw(self, index: Any, span: range | None = None) -> Draw | None:
+    def draw(
+        self, index: Any, span: range | None = None, tables: dict[str, Any] | None = None
+    ) -> Draw | None:
         if self.seed is None:
             return None
-        return Draw(index, index % self.members, self.seed, self.per_input, span, self.blocks)
+        kept = {} if tables is None else tables
+        return Draw(index, index % self.members, self.seed, self.per_input, span, self.blocks, kept)

@@ -1,0 +1,58 @@
+"""The common case: timm's ResNet-18, fine-tuned on 2,000 CIFAR-10 images at 64 pixels, and then `compare`.
+
+DATA holds cifar10/{train,val,test,ood-cifar100}. The winner is then scored on the test images.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import timm
+import torch
+from common import print_table
+from sources import trained
+
+import uqconvert as uq
+from uqconvert.comparison import ORDER
+from uqconvert.data.images import find_images
+from uqconvert.evaluation.calibration import fit_task
+from uqconvert.evaluation.opening import open_for
+from uqconvert.evaluation.scoring import source_model
+from uqconvert.evaluation.summary import score_rows
+from uqconvert.report.tables import scores_table, tables_of
+
+PREPROCESSING = {"input_size": 64, "crop_pct": 1.0}
+TRAINING_IMAGES, VALIDATION_IMAGES, UNFAMILIAR_IMAGES = 2000, 1000, 250
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--methods", nargs="*", default=ORDER)
+    parser.add_argument("--results", type=Path, default=Path("results/transfer"))
+    arguments = parser.parse_args()
+    folder, results = arguments.data / "cifar10", arguments.results
+    torch.manual_seed(0)
+    net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+    reader = uq.convert(net, "mc-dropout", preprocessing=PREPROCESSING)
+    train, val, test = (open_for(reader, folder / split) for split in ("train", "val", "test"))
+    train, val = (
+        d.hold_out(n / d.size, 0)[1] for d, n in ((train, TRAINING_IMAGES), (val, VALIDATION_IMAGES))
+    )
+    net = trained(net, lambda: train, results / "resnet18.pt", epochs=10, batch_size=64, lr=2e-3)
+    ood = {"CIFAR-100": find_images([folder / "ood-cifar100"])[:UNFAMILIAR_IMAGES]}
+    result = uq.compare(net, train, val, ood, methods=arguments.methods, preprocessing=PREPROCESSING)
+    (results / "compare.json").write_text(json.dumps(result))
+    uq.write_report(result, results / "report.html", result.model, val)
+    for header, rows, _ in tables_of(result):
+        print_table(header, rows)
+        print()
+    print(result["verdict"], end="\n\n")
+    source = source_model(result.model, net)
+    fit_task(source, val.hold_out(0.5, seed=0)[0])
+    rows = score_rows("source", source, test) | score_rows(result["winner"], result.model, test)
+    print_table(*scores_table(rows, "")[:2])
+
+
+if __name__ == "__main__":
+    main()
