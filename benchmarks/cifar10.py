@@ -24,6 +24,7 @@ from uqconvert.evaluation.scoring import measure, source_model
 from uqconvert.files.sources import load_source
 
 PREPROCESSING = {"input_size": 32, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+WITH_VIEWS = "source + views + temperature"
 HEADER = [
     "Model",
     "Accuracy",
@@ -65,16 +66,19 @@ def fitted(data: Path, row: Row, settings: dict[str, Any]) -> tuple[uq.Uncertain
     return uq.calibrate(model, data / "cifar10/val", coverage=None, false_alarm=None), seconds
 
 
-def scores(model: uq.UncertainModel, data: Path, split: str) -> dict[str, Any]:
+def scores(model: uq.UncertainModel, data: Path, split: str, shifted: bool) -> dict[str, Any]:
     raw, calibrated = measure(
         model, open_for(model, data / "cifar10" / split), [model.task.uncalibrated(), model.task]
     )
     result = {
         "raw": model.task.summarise(raw),
         "calibrated": model.task.summarise(calibrated),
-        "record": model.record,
     }
     if split == "test":
+        if shifted:
+            result["jpeg"] = model.task.summarise(
+                measure(model, open_for(model, data / "cifar10/test-jpeg"))[0]
+            )
         result["ood"] = ood_scores(
             calibrated, measure(model, open_unlabelled(model, data / "cifar10/ood-cifar100"))[0]
         )
@@ -89,12 +93,13 @@ def cost(model: uq.UncertainModel, source: nn.Module) -> float:
     return seconds["model"] / seconds["source"]
 
 
-def source_scores(data: Path, split: str) -> dict[str, Any]:
+def source_scores(data: Path, split: str, views: bool) -> dict[str, Any]:
     net = checkpoint(data)
     source = source_model(uq.convert(net, "abnn", preprocessing=PREPROCESSING), net)
     assert source is not None
+    source.method = replace(source.method, views=views)
     fit_task(source, open_for(source, data / "cifar10/val"))
-    return scores(source, data, split)
+    return scores(source, data, split, shifted=True)
 
 
 def missed(result: dict[str, Any], source: dict[str, Any]) -> str:
@@ -170,8 +175,9 @@ def main() -> None:
     arguments = parser.parse_args()
     data, split = arguments.data, "val" if arguments.tune else "test"
     results = Results(arguments.results / f"cifar10-{split}.jsonl")
-    if "source" not in results.read():
-        results.add("source", **source_scores(data, split))
+    for name, views in (("source", False), (WITH_VIEWS, True)):
+        if name not in results.read():
+            results.add(name, **source_scores(data, split, views))
     keys = []
     for name in arguments.rows:
         keys.append(", ".join([name, *arguments.options, *arguments.finetune]))
@@ -184,7 +190,10 @@ def main() -> None:
             )
             model, seconds = fitted(data, row, settings)
             results.add(
-                keys[-1], **scores(model, data, split), seconds=seconds, cost=cost(model, checkpoint(data))
+                keys[-1],
+                **scores(model, data, split, row.shifted),
+                seconds=seconds,
+                cost=cost(model, checkpoint(data)),
             )
     done = results.read()
     rows = {"source": done["source"], "source + temperature": done["source"]} | {

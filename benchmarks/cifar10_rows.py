@@ -56,13 +56,15 @@ class WeightNoise(Method):
 
 @dataclass(frozen=True)
 class Row:
-    """`epochs` of None is the method's default. `depths` names the public checkpoints to start from."""
+    """`epochs` of None is the method's default. `depths` names the public checkpoints to start from.
+    A `shifted` row is also scored on test-jpeg."""
 
     method: str | Method
     options: dict[str, Any] = field(default_factory=dict)
     epochs: int | None = None
     data_free: bool = False
     depths: tuple[int, ...] = (20,)
+    shifted: bool = False
 
 
 ROWS = {

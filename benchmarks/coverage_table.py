@@ -33,7 +33,7 @@ METHODS: dict[str, dict[str, Any]] = {
     # Lossless, so that noise off can be compared with the source.
     "packed": {"members": 2, "alpha": 2},
 }
-SIDES = (32, 64, 96, 128, 160, 192, 224)
+SIDES = (32, 42, 48, 64, 96, 128, 160, 192, 224)
 OK, REFUSED, WRONG = "ok", "refused", "WRONG"
 
 

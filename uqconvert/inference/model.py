@@ -276,8 +276,17 @@ class UncertainModel(nn.Module):
         """One example has no batch statistics."""
         return self.sampler.frozen_statistics() if inputs.batch_size == 1 else nullcontext()
 
-    def loss(self, x: Any, y: Tensor | None, *, teacher: Tensor | None = None, distil: float = 1.0) -> Tensor:
-        """The method's whole training loss on a batch. A share `distil` of it matches `teacher`'s raw outputs."""
+    def loss(
+        self,
+        x: Any,
+        y: Tensor | None,
+        *,
+        teacher: Tensor | None = None,
+        distil: float = 1.0,
+        softening: float = 1.0,
+    ) -> Tensor:
+        """The method's whole training loss on a batch. A share `distil` of it matches `teacher`'s raw outputs,
+        with both sets of logits divided by `softening`."""
         inputs = self.inputs(x)
         targets = None if y is None else torch.as_tensor(y).to(inputs.tensors()[0].device)
         if targets is None and teacher is None:
@@ -294,10 +303,8 @@ class UncertainModel(nn.Module):
                     * self.task.loss(outputs, targets if rows is None else targets[rows], class_weights)
                 )
             if teacher is not None and share > 0:
-                terms.append(
-                    share
-                    * self.task.divergence(outputs, teacher if rows is None else teacher[rows], class_weights)
-                )
+                taught = teacher if rows is None else teacher[rows]
+                terms.append(share * self.task.softened_divergence(outputs, taught, class_weights, softening))
             return sum(terms[1:], terms[0])
 
         with self._statistics_for(inputs):

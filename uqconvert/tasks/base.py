@@ -72,6 +72,12 @@ class Task(ABC):
     def divergence(self, outputs: Tensor, teacher: Tensor, class_weights: Tensor | None = None) -> Tensor:
         """The loss for distilling a teacher's raw outputs."""
 
+    def softened_divergence(
+        self, outputs: Tensor, teacher: Tensor, class_weights: Tensor | None, softening: float
+    ) -> Tensor:
+        """`divergence` at a higher temperature, where the task has one."""
+        return self.divergence(outputs, teacher, class_weights)
+
     @abstractmethod
     def curvature(self, outputs: Tensor) -> Tensor:
         """The Hessian of `total_nll` in the outputs, summed over the batch: [outputs, outputs]."""

@@ -130,6 +130,13 @@ class Categorical(Task):
         logits, teacher_logits = self.logits(outputs[None])[0], self.logits(teacher[None])[0]
         return _soft_cross_entropy(logits, teacher_logits.softmax(1), class_weights)
 
+    def softened_divergence(
+        self, outputs: Tensor, teacher: Tensor, class_weights: Tensor | None, softening: float
+    ) -> Tensor:
+        return softening * self.divergence(
+            widened(outputs) / softening, widened(teacher) / softening, class_weights
+        )
+
     def curvature(self, outputs: Tensor) -> Tensor:
         probs = widened(outputs).softmax(1).movedim(1, -1).flatten(0, -2)
         return probs.sum(0).diag() - probs.T @ probs

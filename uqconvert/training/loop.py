@@ -26,7 +26,8 @@ from uqconvert.training.stopping import EarlyStopping
 class Recipe:
     """A method's defaults for the fine-tune.
 
-    `distil` is the share of the loss that matches the source, where there are labels. `data_free` says
+    `distil` is the share of the loss that matches the source, where there are labels. It compares
+    logits divided by `softening`, since a source's own are nearly one-hot on its training data. `data_free` says
     that the method can learn from synthesised inputs. One that `trains` nothing only needs to see the data.
     """
 
@@ -35,6 +36,7 @@ class Recipe:
     epochs: int = 5
     batch_size: int = 64
     distil: float = 0.0
+    softening: float = 4.0
     augment: Augment = True
     max_gradient_norm: float | None = 5.0
     adapts_statistics: bool = True
@@ -178,9 +180,10 @@ class _Stage:
             raise UQError("The fine-tune ran out of time.", "Give it a larger budget, or fewer epochs.")
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.schedule(min(done / total, 1))
+        softening = 1.0 if y is None else run.recipe.softening
         with computing_in(run.precision, self.device):
             teacher = run.teacher(run.model.inputs(x)) if run.teacher else None
-            loss = self.loss(x, y, teacher=teacher, distil=run.recipe.distil)
+            loss = self.loss(x, y, teacher=teacher, distil=run.recipe.distil, softening=softening)
         if not math.isfinite(value := distributed.mean_over_processes(loss).item()):
             raise diverged(f"The loss became {value} at step {done + 1}")
         self.optimizer.zero_grad(set_to_none=True)
