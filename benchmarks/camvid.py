@@ -22,7 +22,7 @@ from uqconvert.evaluation.anomalies import open_with_anomalies
 from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.results import ANOMALOUS_PIXELS, score, without_nan
-from uqconvert.evaluation.scoring import source_model
+from uqconvert.methods.source import source_model
 
 CLASSES, ANOMALIES = 9, (9, 10)
 METHODS = ("abnn", "tradi", "mc-dropout", "batch-ensemble", "lp-bnn", "ensemble")

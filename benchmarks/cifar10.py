@@ -20,8 +20,9 @@ import uqconvert as uq
 from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for, open_unlabelled
 from uqconvert.evaluation.results import ood_scores
-from uqconvert.evaluation.scoring import measure, source_model
+from uqconvert.evaluation.scoring import measure
 from uqconvert.files.sources import load_source
+from uqconvert.methods.source import source_model
 
 PREPROCESSING = {"input_size": 32, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 WITH_VIEWS = "source + views + temperature"

@@ -17,7 +17,8 @@ from common import Results, print_table
 import uqconvert as uq
 from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for
-from uqconvert.evaluation.scoring import measure, source_model
+from uqconvert.evaluation.scoring import measure
+from uqconvert.methods.source import source_model
 
 # So little noise that the draws differ by rounding alone.
 NO_NOISE, IMAGES_FOR_ROUNDING = 1e-5, 32

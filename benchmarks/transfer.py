@@ -13,12 +13,12 @@ from common import print_table
 from sources import trained
 
 import uqconvert as uq
-from uqconvert.comparison import ORDER
+from uqconvert.comparison.contest import ORDER
 from uqconvert.data.images import find_images
 from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for
-from uqconvert.evaluation.scoring import source_model
 from uqconvert.evaluation.summary import score_rows
+from uqconvert.methods.source import source_model
 from uqconvert.report.tables import scores_table, tables_of
 
 PREPROCESSING = {"input_size": 64, "crop_pct": 1.0}

@@ -50,6 +50,18 @@ def mlp(outputs=4):
     )
 
 
+def small_cnn():
+    layers = [
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3, 2),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+    ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+
+
 def fused_norms():
     return nn.Sequential(
         nn.Conv2d(3, 8, 3, padding=1),

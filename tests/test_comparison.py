@@ -9,7 +9,7 @@ from commands import image_folders, run
 from networks import TinyResNet, batch, filled, mlp
 
 import uqconvert as uq
-from uqconvert.comparison import ORDER
+from uqconvert.comparison.contest import ORDER
 from uqconvert.methods import METHODS
 
 NET = filled(mlp())

@@ -1,11 +1,20 @@
+import onnxruntime
 import timm
-from commands import image_folders
 from networks import filled
 
-from examples.timm_classifier import least_sure
+from examples import timm_classifier, training_loop
 
 
 def test_timm_classifier(tmp_path):
-    net = filled(timm.create_model("test_resnet", pretrained_cfg_overlay={"input_size": (3, 32, 32)}))
-    ranked = least_sure(net, image_folders(tmp_path, "a") / "a", tmp_path / "model.safetensors")
-    assert len(ranked) == 6 and ranked[0][0] > ranked[-1][0] > 0
+    data = timm_classifier.draw_shapes(tmp_path / "shapes", 14)
+    net = filled(timm.create_model("test_resnet", layers=(1, 1, 1, 1)))
+    flagged = timm_classifier.ship(net, data, tmp_path, epochs=1)
+    assert list(flagged) == ["test", "unfamiliar"] and flagged["test"] < 0.5
+    assert "data:image/png" in (tmp_path / "report.html").read_text()
+    assert onnxruntime.InferenceSession(tmp_path / "model.onnx").get_outputs()[0].shape[1] == 3
+
+
+def test_training_loop(tmp_path):
+    training_loop.train(tmp_path / "model.safetensors", 100)
+    inside, between, _ = training_loop.predict(tmp_path / "model.safetensors").entropy
+    assert between > 2 * inside

@@ -1,13 +1,14 @@
 import json
 import sys
 
+import networks
 import onnx
 import onnxruntime
 import pytest
 import torch
 from commands import run
 from method_table import CASES, FIRST_CASE_OF_METHOD, fitted
-from networks import Branching, TinyResNet, batch, filled, mlp, segmenter, vit
+from networks import Branching, TinyResNet, batch, filled, mlp, segmenter, small_cnn, vit
 from torch import nn
 from torch.testing import assert_close
 
@@ -33,20 +34,6 @@ def check(model, path, shape, names=CLASS_OUTPUTS, **settings):
         expected = model.predict(x, **settings)
         assert list(outputs) == names and (size == 1 or outputs[names[-1]].max() > 1e-6)
         assert_close(outputs, {name: getattr(expected, name) for name in names}, **CLOSE)
-
-
-def small_cnn():
-    return nn.Sequential(
-        *(
-            nn.Conv2d(3, 8, 3),
-            nn.BatchNorm2d(8),
-            nn.ReLU(),
-            nn.Conv2d(8, 8, 3, 2),
-            nn.BatchNorm2d(8),
-            nn.ReLU(),
-        ),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)),
-    )
 
 
 @pytest.mark.parametrize(
@@ -123,7 +110,7 @@ def test_the_command_writes_metadata_and_a_graph_with_no_randomness(tmp_path, ca
     model = uq.convert(filled(small_cnn()), "mc-dropout", **options)
     uq.calibrate(model, (batch((3, 8, 8), 80), torch.arange(80) % 4))
     uq.save(model, tmp_path / "model.safetensors")
-    arguments = ["-o", tmp_path / "model.onnx", "--arch", f"{__file__}:small_cnn", "--samples", 2]
+    arguments = ["-o", tmp_path / "model.onnx", "--arch", f"{networks.__file__}:small_cnn", "--samples", 2]
     assert run(capsys, "export", tmp_path / "model.safetensors", *arguments)[0] == 0
     file = onnx.load(tmp_path / "model.onnx")
     metadata = json.loads({each.key: each.value for each in file.metadata_props}["uqconvert"])

@@ -127,3 +127,14 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch):
     resumed = tuned(**settings, resume=True)
     assert len(calls) == 10 + 4
     assert same(resumed, tuned(epochs=3))
+
+
+def test_softened_distillation_against_its_formula():
+    model, x = uq.convert(filled(mlp()), "mc-dropout"), batch((6,))
+    teacher, y = 5 * batch((4,), seed=3), torch.arange(5) % 4
+    with model.noise_off():
+        logits, loss = model(x), model.loss(x, y, teacher=teacher, distil=0.25, softening=4)
+    soft = -((teacher / 4).softmax(1) * (logits / 4).log_softmax(1)).sum(1).mean()
+    assert loss.item() == pytest.approx(
+        0.75 * torch.nn.functional.cross_entropy(logits, y).item() + soft.item()
+    )

@@ -8,10 +8,10 @@ from uqconvert.methods import METHODS
 
 if TYPE_CHECKING:
     from uqconvert import metrics
-    from uqconvert.comparison import compare
+    from uqconvert.comparison.contest import compare
+    from uqconvert.comparison.with_source import evaluate
     from uqconvert.conversion import convert
     from uqconvert.evaluation.calibration import calibrate
-    from uqconvert.evaluation.results import evaluate
     from uqconvert.exporting import export
     from uqconvert.files.saving import load, save
     from uqconvert.inference.model import UncertainModel
@@ -46,8 +46,8 @@ _MODULES = {
     "UncertainModel": "uqconvert.inference.model",
     "calibrate": "uqconvert.evaluation.calibration",
     "convert": "uqconvert.conversion",
-    "compare": "uqconvert.comparison",
-    "evaluate": "uqconvert.evaluation.results",
+    "compare": "uqconvert.comparison.contest",
+    "evaluate": "uqconvert.comparison.with_source",
     "export": "uqconvert.exporting",
     "write_report": "uqconvert.report.page",
     "finetune": "uqconvert.training.finetuning",

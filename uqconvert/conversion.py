@@ -1,8 +1,7 @@
 """`convert`: survey a copy of the network, make a plan, apply it, and verify the result."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from uqconvert.graph.regions import region
 from uqconvert.graph.rewriting import first_weight, module_at
 from uqconvert.graph.survey import Survey, survey
 from uqconvert.inference.model import Origin, UncertainModel
+from uqconvert.inference.noise import seeded_construction
 from uqconvert.inference.probe import Probe, digest
 from uqconvert.inference.sampler import Sampler
 from uqconvert.methods import method_class
@@ -56,7 +56,7 @@ def convert(
         "class_names": class_names,
     }
     convert_part = partial(convert, **common, num_classes=num_classes, seed=seed, **task_options)
-    sources = list(net) if isinstance(net, list | tuple) else [net]
+    sources: list[Any] = list(net) if isinstance(net, list | tuple) else [net]
     with seeded_construction(seed):
         if composition := method.gather(sources, convert_part):
             if task not in (None, own := composition.parts[0].task.name):
@@ -72,14 +72,6 @@ def convert(
         return _converted(
             unwrapped(sources[0]), found, method, likelihood, resolved, class_names, num_classes
         )
-
-
-@contextmanager
-def seeded_construction(seed: int) -> Iterator[None]:
-    """Whatever mode the caller is in, make ordinary tensors, and leave the global generator as it was."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def survey_source(

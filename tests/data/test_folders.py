@@ -7,7 +7,7 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 from uqconvert.data import image_data
-from uqconvert.data.augmentation import DICE, shift_and_flip
+from uqconvert.data.augmentation import DICE, distort, shift_and_flip
 from uqconvert.data.preprocessing import resolve_preprocessing
 from uqconvert.data.sources import (
     DataSpec,
@@ -217,3 +217,14 @@ def test_faulty_masks_are_explained(tmp_path):
     scene(tmp_path / "binary", [0, 255])
     with pytest.warns(UQWarning, match="only 0 and 255"):
         everything(open_data(tmp_path / "binary", model))
+
+
+def test_distortion_moves_no_pixel_and_follows_each_images_own_dice():
+    generator = torch.Generator().manual_seed(0)
+    ramp = torch.linspace(40, 200, 16).expand(60, 3, 16, 16).byte()
+    dice = torch.rand(60, DICE, generator=generator)
+    distorted = distort(ramp, dice)
+    assert distorted.dtype == torch.uint8 and len(distorted.unique(dim=0)) == 60
+    assert (distorted[..., :4].float().mean((1, 2, 3)) < distorted[..., -4:].float().mean((1, 2, 3))).all()
+    assert torch.equal(distort(ramp[7:9], dice[7:9]), distorted[7:9])
+    assert distort(ramp[:, :1], dice).shape == (60, 1, 16, 16)

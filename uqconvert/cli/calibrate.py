@@ -11,9 +11,9 @@ from uqconvert.cli.output import print_scores
 from uqconvert.cli.processes import is_first_process
 from uqconvert.evaluation import calibration
 from uqconvert.evaluation.opening import open_training_data
-from uqconvert.evaluation.scoring import source_model
 from uqconvert.evaluation.summary import score_rows
 from uqconvert.files.saving import save
+from uqconvert.methods.source import source_model
 
 
 def calibrate(

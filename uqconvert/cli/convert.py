@@ -19,13 +19,13 @@ from uqconvert.errors import UQError
 from uqconvert.evaluation.calibration import calibrate, fit_task
 from uqconvert.evaluation.opening import open_training_data, require_labels
 from uqconvert.evaluation.overlap import warn_if_trained_on
-from uqconvert.evaluation.scoring import source_model
 from uqconvert.evaluation.summary import Rows, score_rows, warn_if_near_chance, warn_if_worse
 from uqconvert.files.saving import save
 from uqconvert.hardware import resolve_device
 from uqconvert.inference.model import UncertainModel
 from uqconvert.messages import note
 from uqconvert.methods import method_class
+from uqconvert.methods.source import source_model
 from uqconvert.tasks import TASKS
 from uqconvert.training.finetuning import finetune
 

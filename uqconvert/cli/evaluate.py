@@ -10,7 +10,7 @@ from uqconvert.cli.flags import SourceFlags
 from uqconvert.cli.loading import check_report, load_converted, load_sources, named_sets
 from uqconvert.cli.output import print_result
 from uqconvert.cli.processes import is_first_process
-from uqconvert.evaluation import results
+from uqconvert.comparison import with_source
 from uqconvert.evaluation.anomalies import open_with_anomalies
 from uqconvert.evaluation.opening import open_for
 from uqconvert.messages import note
@@ -44,7 +44,7 @@ def evaluate(
     model = load_converted(file, arch, device)
     net = load_sources([source], arch and arch[:1], SourceFlags())[0].net if source else None
     test = open_with_anomalies(model, data) if anomaly else open_for(model, data, "test")
-    result = results.evaluate(
+    result = with_source.evaluate(
         model,
         test,
         named_sets(ood),

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from uqconvert.atomic import check_writable
 from uqconvert.cli.flags import SourceFlags
 from uqconvert.data.files import table_preprocessing
 from uqconvert.data.sources import read_class_names
 from uqconvert.errors import UQError
-from uqconvert.files.atomic import check_writable
 from uqconvert.files.factories import is_factory
 from uqconvert.files.saving import check_replaceable, load
 from uqconvert.files.sources import Source, build_named, is_converted, load_source

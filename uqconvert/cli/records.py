@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from uqconvert.atomic import replacing
 from uqconvert.errors import UQError
-from uqconvert.files.atomic import replacing
 from uqconvert.inference.model import UncertainModel
 from uqconvert.tasks.prediction import Prediction
 

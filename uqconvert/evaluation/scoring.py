@@ -1,56 +1,25 @@
 """Stream data through a model, and keep a few figures for each example."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from uqconvert import distributed
 from uqconvert.data.base import Data, IndexedData
-from uqconvert.graph.copying import working_copy
-from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.sampler import NetworkSampler, Request
+from uqconvert.inference.sampler import Request
 from uqconvert.messages import progress as progress_bar
-from uqconvert.methods import method_class
 from uqconvert.tasks import Task
 from uqconvert.tasks.prediction import Draws
 
 Measures = dict[str, Tensor]
 _INPUT_ELEMENTS_PER_BATCH = 2**18
 _MAP_ELEMENTS_PER_BATCH = 2**22
-
-
-class _NoiselessSampler(NetworkSampler):
-    """The source that a converted model gives back still has its noise layers, and they must stay off."""
-
-    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
-        yield Draws(self.centre(inputs, request.plain)[None])
-
-
-def source_model(model: UncertainModel, source: nn.Module | None = None) -> UncertainModel | None:
-    """The source behind the same interface, uncalibrated. None if it is gone, or had another head."""
-    if model.origin.output is None:
-        return None
-    net = model.source_net() if source is None else working_copy(source).to(model.device)
-    if net is None:
-        return None
-    plan, task = replace(model.plan, method="source"), copy.deepcopy(model.task).for_source()
-    return UncertainModel(
-        _NoiselessSampler(net),
-        method_class("source")(),
-        task,
-        plan,
-        model.origin,
-        model.preprocessing,
-        model.class_names,
-    )
 
 
 def batch_size_for(model: UncertainModel) -> int:

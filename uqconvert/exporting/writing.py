@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from uqconvert import __version__, extras
+from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
 from uqconvert.exporting.capturing import captured, named_outputs, portable_copy
-from uqconvert.files.atomic import check_writable, replacing
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import Request

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uqconvert.architectures import Architecture
-from uqconvert.conversion import build_sampler, seeded_construction
+from uqconvert.conversion import build_sampler
 from uqconvert.errors import UQError, brief
 from uqconvert.files.manifest import Manifest, damaged, decode
 from uqconvert.graph.copying import made_plain, working_copy
@@ -16,6 +16,7 @@ from uqconvert.graph.heads import resize_head
 from uqconvert.graph.rewriting import join, tensor_at
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.noise import seeded_construction
 from uqconvert.inference.probe import digest
 from uqconvert.inference.state import restore_state
 from uqconvert.libraries.skeleton import AbandonedError, stop_past, watching

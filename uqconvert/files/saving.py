@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from uqconvert.architectures import Architecture
+from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
-from uqconvert.files.atomic import check_writable, replacing
 from uqconvert.files.manifest import KEY, Manifest, encode
 from uqconvert.files.rebuilding import check_value, restored
 from uqconvert.inference.model import UncertainModel

@@ -16,7 +16,8 @@ def executable(
     extra: Mapping[fx.Node, nn.Module] | None = None,
 ) -> Callable[..., Any]:
     """A function from the values of `inputs` to those of `outputs`. `extra` overrides what a node calls."""
-    graph, attributes = fx.Graph(), {}
+    graph = fx.Graph()
+    attributes: dict[str, Any] = {}
     copies = {node: graph.placeholder(f"value_{index}") for index, node in enumerate(inputs)}
     for node in nodes:
         name = f"part_{len(attributes)}"

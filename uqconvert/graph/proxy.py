@@ -53,12 +53,13 @@ class ValueProxy(fx.Proxy):
     def __len__(self) -> int:
         if isinstance(self.value, torch.Size):
             return len(self.value)
-        return int(self.tracer.create_proxy("call_function", len, (self,), {}))
+        length: Any = self.tracer.create_proxy("call_function", len, (self,), {})
+        return int(length)
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.value, dict):
             return iter(self.value)
-        return iter([self[index] for index in range(len(self))])
+        return iter([self[index] for index in range(len(self))])  # type: ignore[index]
 
     def __contains__(self, item: Any) -> bool:
         return bool(self.tracer.create_proxy("call_function", operator.contains, (self, item), {}))

@@ -38,6 +38,14 @@ class Wrapper(nn.Module):
             return getattr(self.inner, name)
 
 
+def call_after(change: nn.Module, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `layer`, with `change` applied to its first argument."""
+    if args:
+        return layer(change(args[0]), *args[1:], **kwargs)
+    name = next(iter(kwargs))
+    return layer(**kwargs | {name: change(kwargs[name])})
+
+
 def module_at(net: nn.Module, path: str) -> nn.Module:
     """The source's module at a plan's path, looking through wrappers."""
     module = net

@@ -144,7 +144,7 @@ class _Watcher(TorchFunctionMode):
         if rate <= 0:
             return x
         owner, call = self.callers.current(rate)
-        if owner in self.paths and layers.kind_of(owner) != "dropout":
+        if owner is not None and owner in self.paths and layers.kind_of(owner) != "dropout":
             visit = self._visit((self.paths[owner], call), x)
             visit.rate, visit.channels = rate, channels
         self.dropped.append(x := x.clone())
@@ -254,4 +254,9 @@ def _with_channels(site: Site, module: nn.Module) -> Site:
             return site
         axis = layers.channel_axis(module, x)
     activation = layers.fused_layers(module).get("act")
-    return replace(site, kind="norm", channel_axis=axis, activation=activation and type(activation).__name__)
+    return replace(
+        site,
+        kind="norm",
+        channel_axis=axis,
+        activation=None if activation is None else type(activation).__name__,
+    )

@@ -49,7 +49,12 @@ class FusedConv(nn.Module):
         super().__init__()
         self.conv, self.norm, self.relu = conv, norm, relu
         self.input_shape = input_shape
-        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
+        self.geometry: tuple[Any, ...] = (
+            list(conv.padding),
+            list(conv.stride),
+            list(conv.dilation),
+            conv.groups,
+        )
         self._fixed: dict[tuple[torch.dtype, bool], Weights] = {}
 
     def _dtype(self) -> torch.dtype:
@@ -113,7 +118,7 @@ class FusedConv(nn.Module):
         )
         if tracked or x.ndim != 4 or not _has_kernel(x):
             padding, stride, dilation, groups = self.geometry
-            y = F.conv2d(x, weights.weight, weights.bias, stride, padding, dilation, groups)  # type: ignore[arg-type]
+            y = F.conv2d(x, weights.weight, weights.bias, stride, padding, dilation, groups)
             return _finish(y, residual, relu)
         arguments = (
             weights.weight if weights.packed is None else weights.packed.for_input(x),

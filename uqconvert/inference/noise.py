@@ -3,7 +3,8 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,14 @@ _LARGEST_KEPT = 2**18
 def seeded_generator(*key: object, device: torch.device | str = "cpu") -> torch.Generator:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
     return torch.Generator(device).manual_seed(int.from_bytes(digest, "little") >> 1)
+
+
+@contextmanager
+def seeded_construction(seed: int) -> Iterator[None]:
+    """Whatever mode the caller is in, make ordinary tensors, and leave the global generator as it was."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 @dataclass(frozen=True)

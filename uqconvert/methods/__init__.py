@@ -40,12 +40,19 @@ METHODS = {
 }
 # Not offered to users: an unconverted network, as a member of an ensemble or a row of a table.
 _SOURCE = {"source": _entry("source", "Source", "")}
+# Every class that has been defined, by its name. Users' own methods are found here, so a file imports nothing.
+DEFINED: dict[str, "type[Method]"] = {}
 
 
 def method_class(name: str) -> "type[Method]":
     entry = (METHODS | _SOURCE).get(name)
+    if entry is None and name in DEFINED:
+        return DEFINED[name]
     if entry is None:
         near = difflib.get_close_matches(str(name).lower(), METHODS, n=1)
         hint = f"Did you mean '{near[0]}'? " if near else ""
-        raise UQError(f"There is no method '{name}'.", f"{hint}The methods are: {', '.join(METHODS)}.")
+        raise UQError(
+            f"There is no method '{name}'.",
+            f"{hint}The methods are: {', '.join(METHODS)}. Import your own first.",
+        )
     return getattr(import_module(entry.module), entry.class_name)

@@ -18,6 +18,7 @@ from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Site, Survey
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import Sampler
+from uqconvert.methods import DEFINED
 from uqconvert.options import check_options, option
 from uqconvert.tasks import Task
 from uqconvert.training.loop import Recipe, Run
@@ -88,6 +89,10 @@ class Method(ABC):
     exclude: tuple[str, ...] = option((), "Leave the modules whose paths match this glob as they are.")
 
     views: bool = option(False, "Give each draw its own view of the image: a flip, a small shift.")
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            DEFINED[cls.name] = cls
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -13,7 +13,7 @@ from uqconvert.evaluation.scoring import batch_size_for
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit
 from uqconvert.graph.regions import Region, blocks, channel_axis_of
-from uqconvert.graph.rewriting import Wrapper, is_within, join, module_at, replace_module
+from uqconvert.graph.rewriting import Wrapper, call_after, is_within, join, module_at, replace_module
 from uqconvert.graph.survey import Survey
 from uqconvert.graph.tracing import Leaf
 from uqconvert.inference.model import UncertainModel
@@ -45,10 +45,7 @@ class MaskedInput(Wrapper):
         self.feature_mask = mask
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            return self.inner(self.feature_mask(args[0]), *args[1:], **kwargs)
-        name = next(iter(kwargs))
-        return self.inner(**kwargs | {name: self.feature_mask(kwargs[name])})
+        return call_after(self.feature_mask, self.inner, args, kwargs)
 
 
 def plan_mask(survey: Survey, region: Region) -> Edit:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqconvert.conversion import seeded_construction
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import require_labels
@@ -16,7 +15,7 @@ from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Survey
 from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.noise import seeded_generator
+from uqconvert.inference.noise import seeded_construction, seeded_generator
 from uqconvert.inference.sampler import Sampler
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.messages import note

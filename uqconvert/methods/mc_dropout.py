@@ -14,7 +14,7 @@ from uqconvert.evaluation.calibration import choose_noise
 from uqconvert.graph.dropout_calls import take_over_calls
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import Region, blocks, channel_axis_of
-from uqconvert.graph.rewriting import Wrapper, is_within, module_at, replace_module
+from uqconvert.graph.rewriting import Wrapper, call_after, is_within, module_at, replace_module
 from uqconvert.graph.survey import Site, Survey
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import NoiseLayer
@@ -65,10 +65,7 @@ class DropoutBefore(Wrapper):
         self.inserted_dropout = dropout
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            return self.inner(self.inserted_dropout(args[0]), *args[1:], **kwargs)
-        name = next(iter(kwargs))
-        return self.inner(**kwargs | {name: self.inserted_dropout(kwargs[name])})
+        return call_after(self.inserted_dropout, self.inner, args, kwargs)
 
 
 @dataclass(frozen=True, kw_only=True)

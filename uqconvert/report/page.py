@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from uqconvert.atomic import replacing
 from uqconvert.evaluation.opening import open_for
-from uqconvert.files.atomic import replacing
 from uqconvert.inference.model import UncertainModel
 from uqconvert.report import plots, require_extra
 from uqconvert.report.gallery import most_uncertain

@@ -85,7 +85,7 @@ class MixtureHead(Head):
 def head_named(name: str, components: int) -> Head:
     if name == "mixture":
         return MixtureHead(components)
-    return {"none": NoHead, "gaussian": GaussianHead, "quantile": QuantileHead}[name]()
+    return {"none": NoHead(), "gaussian": GaussianHead(), "quantile": QuantileHead()}[name]
 
 
 @torch.no_grad()

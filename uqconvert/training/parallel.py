@@ -1,6 +1,6 @@
 """One training step over several processes, which gives what one process would on the whole batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class _Sum(torch.autograd.Function):
         return _Sum.forward(ctx, gradient)
 
 
-def _statistics(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """Two rounds, since the mean square minus the squared mean loses digits."""
     sums = _Sum.apply(F.pad(x.sum(axes), (0, 1), value=x[:, 0].numel()))
     count, mean = sums[-1].detach(), sums[:-1] / sums[-1].detach()

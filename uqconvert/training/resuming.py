@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from uqconvert import distributed
+from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
-from uqconvert.files.atomic import check_writable, replacing
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.state import copy_of_state, restore_state
 from uqconvert.messages import note

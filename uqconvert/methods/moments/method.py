@@ -40,8 +40,9 @@ class Moments(MCDropout):
     def gather(self, sources: Sequence[Any], convert: Callable[..., UncertainModel]) -> Composition:
         if len(sources) != 1:
             raise UQError("moments converts one network.", "Convert each, then join them with ensemble.")
-        dropout = MCDropout(
-            **{field.name: getattr(self, field.name) for field in options_of(MCDropout)} | {"views": False}
+        dropout = replace(
+            MCDropout(**{field.name: getattr(self, field.name) for field in options_of(MCDropout)}),
+            views=False,
         )
         if isinstance(sources[0], UncertainModel):
             _check_part(sources[0], has_options=dropout != MCDropout())

@@ -1,0 +1,40 @@
+"""The files in tests/saved, which every later version must load. Run this to add those of a new method."""
+
+import json
+from pathlib import Path
+
+from method_table import FIRST_CASE_OF_METHOD, fitted
+from networks import batch, filled, small_cnn
+
+import uqconvert as uq
+
+FOLDER, SHAPE = Path(__file__).with_name("saved"), (3, 8, 8)
+
+
+def figures(model):
+    x = batch(SHAPE, 2)
+    prediction = model.predict(x)
+    if model.task.name == "regression":
+        return {"mean": prediction.mean.tolist(), "variance": prediction.variance.tolist()}
+    return {name: getattr(prediction, name).tolist() for name in ("probs", "epistemic")}
+
+
+def models():
+    for name, case in FIRST_CASE_OF_METHOD.items():
+        yield name, fitted(case, filled(small_cnn()), SHAPE)
+    x = batch(SHAPE, 80)
+    calibrated = uq.convert(filled(small_cnn()), "abnn", example_input=x, views=True, class_names="abcd")
+    yield "calibrated", uq.calibrate(calibrated, (x, filled(small_cnn())(x + 0.3 * x.flip(0)).argmax(1)))
+    yield "joined", uq.convert([filled(small_cnn(), 1), calibrated], "ensemble", example_input=x)
+    regression = uq.convert(
+        filled(small_cnn()), "mc-dropout", example_input=x, task="regression", head="gaussian"
+    )
+    yield "regression", uq.finetune(regression, (x, x[:, 0, 0, :4]), 1, progress=False, precision=None)
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, model in models():
+        if not (path := FOLDER / f"{name}.safetensors").exists():
+            uq.save(model, path)
+            path.with_suffix(".json").write_text(json.dumps(figures(model)) + "\n")

@@ -1,0 +1,87 @@
+"""The code in the README and the worked example in the docs run as they are written."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+import timm
+import torch
+from commands import image_folders, run
+from networks import TinyResNet, batch, filled, labelled
+from torch.testing import assert_close
+
+import uqconvert as uq
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    """The README's folders, and a small network in place of ResNet-50."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("train", "val", "test", "photos"):
+        image_folders(tmp_path / folder, count=10)
+    (tmp_path / "photo.jpg").write_bytes(next(tmp_path.rglob("*.png")).read_bytes())
+    return filled(
+        timm.create_model("test_resnet", num_classes=4, pretrained_cfg_overlay={"input_size": (3, 32, 32)})
+    )
+
+
+def test_the_readmes_python(tiny, monkeypatch):
+    monkeypatch.setattr(
+        timm,
+        "create_model",
+        lambda *_, make=timm.create_model, **o: tiny if o.get("pretrained") else make(*_, **o),
+    )
+    names = {}
+    exec("\n".join(blocks("README.md", "python")), names)
+    assert names["p"].epistemic > 0 and names["p"].is_ood is not None
+    assert uq.load("resnet50.abnn.safetensors").record["calibrated"]
+
+
+def test_the_readmes_commands(tiny, capsys):
+    torch.save(tiny.state_dict(), "test_resnet.pt")
+    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines()]
+    commands = [shlex.split(line.replace("resnet50", "test_resnet"), comments=True) for line in lines]
+    commands = [command[1:] for command in commands if command[0] == "uqconvert"]
+    smaller = {
+        "abnn": ["--input-size", 32],
+        "compare": ["--input-size", 32, "--method", "laplace"],
+        "export": ["--samples", 2],
+    }
+    assert len(commands) > 4
+    for command in commands:
+        status, _, errors = run(capsys, *command, *smaller.get(command[0], []))
+        assert status == 0, errors
+
+
+def test_a_method_from_outside_the_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "drop_connect", module := ModuleType("drop_connect"))
+    exec(blocks("docs/architecture.md", "python")[-1], vars(module))
+    net, x = filled(TinyResNet()), batch((3, 8, 8))
+    model = uq.convert(net, "drop-connect", example_input=x, p=0.1)
+    uq.calibrate(uq.finetune(model, data := labelled(net, (3, 8, 8)), 1, progress=False), data)
+    uq.save(model, tmp_path / "model.safetensors")
+    loaded = uq.load(tmp_path / "model.safetensors", base=TinyResNet())
+    assert loaded.method.p == 0.1 and loaded.predict(x).epistemic.min() > 0
+    assert_close(loaded.sample(x), model.sample(x, fast=False), atol=1e-4, rtol=1e-4)
+    uq.export(model, tmp_path / "model.pt2", samples=2)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+        ], anchor

@@ -1,0 +1,1 @@
+"""A model beside its source, and the methods beside each other."""
