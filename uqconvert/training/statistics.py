@@ -4,6 +4,7 @@ from itertools import islice
 
 import torch
 
+from uqconvert.data.image_data import ImageData
 from uqconvert.graph.rewriting import substituted
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import Sampler
@@ -29,6 +30,9 @@ def should_freeze(run: Run) -> bool:
         note("With little data or small batches, the norm statistics stay frozen.")
         return True
     if model.record.get("untrained_head") or not model.plan.exact or model.method.needs_new_statistics():
+        return False
+    if run.data.labelled and run.recipe.augment == "strong" and isinstance(run.data, ImageData):
+        # The weights have new images to learn, and do that better under those images' statistics.
         return False
     if not run.data.labelled or _loss(run, batch_statistics=False) < _loss(run, batch_statistics=True):
         note("The source's norm statistics fit better than the data's own, so they stay frozen.")
