@@ -125,3 +125,9 @@ def test_validation_data_chooses_the_rate_unless_it_was_given():
     assert free.record["p"] < 0.3 and "p" not in fixed.record
     assert uq.evaluate(free, easy)["model"]["nll"] < uq.evaluate(fixed, easy)["model"]["nll"]
     assert uq.calibrate(free, labelled(net, (6,))).record["calibrated"]
+
+
+def test_blocks_that_take_a_list_get_dropout_inside():
+    net = filled(timm.models.DenseNet(growth_rate=4, block_config=(1, 2), num_classes=4))
+    model = uq.convert(net, "mc-dropout", example_input=batch((3, 32, 32)))
+    assert any("denseblock2.denselayer2." in edit.path for edit in model.plan.edits)

@@ -131,10 +131,12 @@ class MCDropout(Method):
     def _insertion_points(self, survey: Survey, region: Region) -> list[Site]:
         named = [s.path for s in survey.sites if any(fnmatchcase(s.path, glob) for glob in self.include)]
 
+        enterable = {site.path for site in survey.sites if site.takes_floats}
+
         def must_open(block: str) -> bool:
-            """Whether the user chose a part of this block."""
+            """Whether the user chose a part of this block, or it takes no tensor, as DenseNet's take a list."""
             inside = [region.start.path, *(() if block in named else named)]
-            return any(path != block and is_within(path, block) for path in inside)
+            return block not in enterable or any(path != block and is_within(path, block) for path in inside)
 
         found = [site for site in blocks(survey, must_open) if site.takes_floats]
         return [
