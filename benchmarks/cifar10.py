@@ -1,6 +1,6 @@
 """Quality of each method on the public CIFAR-10 ResNet-20.
 
-DATA holds cifar10/{train,val,test,ood-cifar100} and checkpoints/resnet{20,32,44,56}.th. Finished rows are
+DATA holds cifar10/{train,val,test,test-jpeg,ood-cifar100} and checkpoints/resnet{20,32,44,56}.th. Finished rows are
 kept, so a stopped run goes on. `--tune` scores on val alone, and is the only way that defaults were chosen.
 """
 
@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cifar10_rows import ROWS, Row
-from common import Results, median_seconds, print_table
+from cifar10_rows import LEADERS, ROWS, SEEDS, Row
+from cifar10_tables import WITH_VIEWS, print_methods, print_seeds, print_shifted
+from common import Results, median_seconds
 from torch import nn
 
 import uqconvert as uq
@@ -25,22 +26,6 @@ from uqconvert.files.sources import load_source
 from uqconvert.methods.source import source_model
 
 PREPROCESSING = {"input_size": 32, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-WITH_VIEWS = "source + views + temperature"
-HEADER = [
-    "Model",
-    "Accuracy",
-    "NLL",
-    "NLL + T",
-    "ECE + T",
-    "MI",
-    "Error AUROC",
-    "OOD AUROC: entropy",
-    "OOD AUROC: MI",
-    "Disagreement",
-    "Fine-tune (s)",
-    "Cost",
-    "Floor",
-]
 
 
 def checkpoint(data: Path, depth: int = 20) -> nn.Module:
@@ -103,57 +88,6 @@ def source_scores(data: Path, split: str, views: bool) -> dict[str, Any]:
     return scores(source, data, split, shifted=True)
 
 
-def missed(result: dict[str, Any], source: dict[str, Any]) -> str:
-    raw, calibrated = result["raw"], result["calibrated"]
-    floor = {
-        "accuracy": calibrated["accuracy"] >= source["raw"]["accuracy"] - 0.005 - 1e-9,
-        "NLL": raw["nll"] < source["raw"]["nll"],
-        "NLL + T": calibrated["nll"] <= source["calibrated"]["nll"] + 0.02,
-        "MI": calibrated["mutual_information"] >= 0.005,
-        "error AUROC": calibrated["error_auroc"] >= 0.85,
-    }
-    failed = [name for name, met in floor.items() if not met]
-    return f"misses {', '.join(failed)}" if failed else "met"
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{100 * share:.1f}"
-
-
-def cells(name: str, result: dict[str, Any], source: dict[str, Any]) -> list[str]:
-    raw, calibrated, ood = result["raw"], result["calibrated"], result.get("ood", {})
-    entropy, information = (
-        percent(ood.get(score, {}).get("auroc")) for score in ("entropy", "mutual_information")
-    )
-    accuracy, nll, ece = (
-        f"{100 * calibrated['accuracy']:.2f}",
-        f"{calibrated['nll']:.3f}",
-        f"{calibrated['ece']:.3f}",
-    )
-    if name == "source":
-        return [name, accuracy, f"{raw['nll']:.3f}", *[""] * 8, "1.0", ""]
-    if name == "source + temperature":
-        return [name, accuracy, "", nll, ece, "", "", entropy, "", "", "", "1.0", ""]
-    spread = [
-        f"{calibrated['mutual_information']:.4f}",
-        percent(calibrated["error_auroc"]),
-        entropy,
-        information,
-        percent(calibrated["disagreement"]),
-    ]
-    return [
-        name,
-        accuracy,
-        f"{raw['nll']:.3f}",
-        nll,
-        ece,
-        *spread,
-        f"{result['seconds']:.0f}",
-        f"{result['cost']:.1f}",
-        missed(result, source),
-    ]
-
-
 def assignments(texts: list[str]) -> dict[str, Any]:
     def value(text: str) -> Any:
         try:
@@ -167,7 +101,7 @@ def assignments(texts: list[str]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=list(ROWS), metavar="ROW")
+    parser.add_argument("--rows", nargs="*", choices=list(ROWS), metavar="ROW")
     parser.add_argument("--again", action="store_true", help="measure finished rows again")
     parser.add_argument("--tune", action="store_true", help="score on val")
     parser.add_argument("--options", nargs="*", default=[], metavar="NAME=VALUE", help="for convert")
@@ -179,28 +113,27 @@ def main() -> None:
     for name, views in (("source", False), (WITH_VIEWS, True)):
         if name not in results.read():
             results.add(name, **source_scores(data, split, views))
-    keys = []
-    for name in arguments.rows:
-        keys.append(", ".join([name, *arguments.options, *arguments.finetune]))
-        if arguments.again or keys[-1] not in results.read():
-            settings, row = assignments(arguments.finetune), ROWS[name]
-            row = replace(
-                row,
-                options=row.options | assignments(arguments.options),
-                epochs=settings.pop("epochs", row.epochs),
+
+    def finished(name: str, finetune: list[str]) -> dict[str, Any]:
+        key = ", ".join([name, *arguments.options, *finetune])
+        if arguments.again or key not in results.read():
+            settings, row = assignments(finetune), ROWS[name]
+            options = row.options | assignments(arguments.options)
+            model, seconds = fitted(
+                data, replace(row, options=options, epochs=settings.pop("epochs", row.epochs)), settings
             )
-            model, seconds = fitted(data, row, settings)
-            results.add(
-                keys[-1],
-                **scores(model, data, split, row.shifted),
-                seconds=seconds,
-                cost=cost(model, checkpoint(data)),
-            )
+            timings = {"seconds": seconds, "cost": cost(model, checkpoint(data))}
+            results.add(key, **scores(model, data, split, row.shifted), **timings)
+        return results.read()[key]
+
     done = results.read()
-    rows = {"source": done["source"], "source + temperature": done["source"]} | {
-        key: done[key] for key in keys
-    }
-    print_table(HEADER, (cells(name, result, done["source"]) for name, result in rows.items()))
+    rows = {"source": done["source"], "source + temperature": done["source"], WITH_VIEWS: done[WITH_VIEWS]}
+    rows |= {name: finished(name, arguments.finetune) for name in arguments.rows or ROWS}
+    print_methods(rows)
+    if not arguments.rows and not arguments.tune:
+        print_shifted(rows)
+        repeats = {name: [finished(name, [f"seed={seed}"]) for seed in range(1, SEEDS)] for name in LEADERS}
+        print_seeds({name: [rows[name], *others] for name, others in repeats.items()}, done["source"])
 
 
 if __name__ == "__main__":

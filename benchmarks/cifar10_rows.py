@@ -77,7 +77,7 @@ ROWS = {
     "packed": Row("packed"),
     "lp-bnn": Row("lp-bnn"),
     "mimo": Row("mimo"),
-    "ensemble": Row("ensemble"),
+    "ensemble": Row("ensemble", shifted=True),
     "ensemble, four checkpoints": Row("ensemble", epochs=0, depths=(20, 32, 44, 56)),
     "snapshot": Row("snapshot"),
     "tradi": Row("tradi"),
@@ -87,4 +87,13 @@ ROWS = {
     "hmc": Row("hmc"),
     "laplace": Row("laplace"),
     "mcbn": Row("mcbn"),
+    **{
+        f"ensemble, {source}": Row("ensemble", {"diversity": source})
+        for source in ("init", "bagging", "features", "boosting")
+    },
+    "ensemble + views": Row("ensemble", {"views": True}, shifted=True),
+    "ensemble of whole networks + views": Row("ensemble", {"views": True, "start": "all"}, 5, shifted=True),
 }
+# By NLL with a temperature, among the methods with their defaults.
+LEADERS = ("ensemble", "batch-ensemble", "vi")
+SEEDS = 3

@@ -31,7 +31,7 @@ SAMPLERS = {
     "mcbn": ({"members": 4}, True),
     "batch-ensemble": ({}, True),
     "lp-bnn": ({"members": 2}, True),
-    "ensemble": ({}, False),
+    "ensemble": ({"members": 4}, False),
     "snapshot": ({}, False),
     "tradi": ({"members": 4}, False),
     "swag": ({"members": 4, "rank": 2}, False),

@@ -77,7 +77,9 @@ def command_for(name: str) -> Callable[..., None]:
 
 def _default_epochs(model: UncertainModel) -> int:
     """A model made of finished ones is not trained again unless the user asks."""
-    epochs = 0 if model.sampler.parts() and model.sampler.is_fitted() else model.method.recipe.epochs
+    epochs = (
+        0 if model.sampler.parts() and model.sampler.is_fitted() else model.method.recipe_for(model).epochs
+    )
     return max(epochs, model.task.fewest_epochs())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqconvert.data.preprocessing import ImagePreprocessing
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import require_labels
@@ -30,8 +31,10 @@ from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run
 
 _SOURCES_OF_DIVERSITY = ("order", "init", "bagging", "features", "boosting")
-_FORKS = 4
+_FORKS = 3
 _FRESH_RATE = 5
+# Harder images give the forks something to learn, and the source keeps what it knew from data that they lack.
+_IMAGE_RECIPE = Recipe(lr=0.01, epochs=2, distil=0.5, augment="strong")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +98,10 @@ class Ensemble(CombinedMembers):
         names += [diversity.add_mask(setup.net, e) for e in setup.plan.edits if e.action == diversity.MASKED]
         return ForkSampler(setup, names, self.members or _FORKS)
 
+    def recipe_for(self, model: UncertainModel) -> Recipe:
+        forks_images = isinstance(model.preprocessing, ImagePreprocessing) and not model.sampler.parts()
+        return _IMAGE_RECIPE if forks_images else self.recipe
+
     def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
         groups = super().param_groups(model, lr)
         return [group | {"lr": lr * _FRESH_RATE} for group in groups] if "init" in self.diversity else groups
@@ -103,7 +110,7 @@ class Ensemble(CombinedMembers):
         return bool({"init", "features"} & set(self.diversity))
 
     def fit(self, model: UncertainModel, run: Run) -> None:
-        # Distilled from one teacher, the members would only come to agree.
+        # With nothing but one teacher to learn from, the members would only come to agree.
         require_labels(run.data, "ensemble")
         self.forget_shares(model, run)
         if isinstance(model.sampler, JoinedSampler):
