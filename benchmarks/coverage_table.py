@@ -70,6 +70,9 @@ def fill(net: nn.Module, x: Tensor) -> None:
         elif parameter.ndim > 1 and parameter.flatten()[:64].abs().max() < 1e-4:
             parameter.normal_(0, parameter[0].numel() ** -0.5)
 
+    # Some layers cache what they compute from their weights, until they next train.
+    net.train().eval()
+
     def remember_scale(norm: Any, args: Any) -> None:
         # Statistics near the real ones keep the signal alive through a deep network.
         norm.running_var.uniform_(0.75, 1.25).mul_(args[0].square().mean() + 1e-6)
