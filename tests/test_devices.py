@@ -6,6 +6,7 @@ import pytest
 import torch
 from method_table import FIRST_CASE_OF_METHOD, fitted
 from networks import TinyResNet, batch, filled, labelled
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
@@ -73,3 +74,17 @@ def test_fitting_on_a_gpu(method, tmp_path):
     uq.save(model, tmp_path / "model.safetensors")
     assert model.device.type == "cuda" and uq.evaluate(model, data)["model"]["mutual_information"] > 0
     assert uq.load(tmp_path / "model.safetensors", base=TinyResNet()).has_spread()
+
+
+@pytest.mark.parametrize(
+    ("head", "shape"),
+    [([nn.Linear(8, 1), nn.Flatten(0)], (3,)), ([nn.Conv2d(8, 1, 1), nn.Upsample(8)], (3, 4, 4))],
+)
+def test_bfloat16_does_not_round_a_head_behind_a_reshape(head, shape):
+    first = (
+        [nn.Linear(3, 8), nn.BatchNorm1d(8)] if len(shape) == 1 else [nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)]
+    )
+    net, x = filled(nn.Sequential(*first, *head)), batch(shape)
+    nn.init.constant_(head[0].bias, 300)
+    model = uq.convert(net, "abnn", example_input=x, task="regression", tau=1.0, alpha=0.1)
+    assert_close(model.sample(x, precision="bfloat16"), model.sample(x), atol=0.1, rtol=0)

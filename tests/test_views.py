@@ -44,3 +44,26 @@ def test_maps_are_moved_back():
 def test_views_need_images():
     with pytest.raises(uq.UQError, match="images"):
         uq.convert(mlp(), "abnn", views=True)
+
+
+class Depth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 1, 1))
+
+    def forward(self, x):
+        return self.body(x).squeeze(1)
+
+
+def test_maps_without_a_channel_axis_are_moved_back():
+    plain, viewed = (
+        uq.convert(filled(Depth()), "abnn", example_input=X, task="regression", views=views)
+        for views in (False, True)
+    )
+    assert_close(viewed.sample(X)[..., 2:-2, 2:-2], plain.sample(X)[..., 2:-2, 2:-2])
+
+
+def test_a_model_made_of_one_with_views_keeps_them():
+    viewed = uq.convert(filled(TinyResNet()), "mc-dropout", example_input=X, views=True)
+    assert uq.convert(viewed, "moments").method.views
+    assert uq.convert([filled(TinyResNet(), 1), viewed], "ensemble", example_input=X).method.views

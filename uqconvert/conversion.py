@@ -134,6 +134,9 @@ def build_sampler(method: Method, setup: Setup) -> Sampler:
 def _composed(method: Method, composition: Composition, example_input: Any) -> UncertainModel:
     first, parts = composition.parts[0], composition.parts
     plan = replace(composition.plan, method=method.name)
+    if not method.views and any(part.method.views for part in parts):
+        method = replace(method, views=True)
+        plan = replace(plan, notes=(*plan.notes, "A model that it is made of uses views, so all of it does."))
     sampler = method.compose(parts, plan)
     model = UncertainModel(
         sampler, method, copy.deepcopy(first.task), plan, first.origin, first.preprocessing, first.class_names

@@ -25,6 +25,7 @@ def calibrate(
         float, typer.Option(help="The share of inputs whose set or interval holds the truth.")
     ] = 0.9,
     false_alarm: Annotated[float, typer.Option(help="The share of familiar inputs that are flagged.")] = 0.05,
+    samples: shared.Samples = None,
     arch: shared.Arch = None,
     output: shared.Output = None,
     device: shared.Device = "auto",
@@ -36,7 +37,7 @@ def calibrate(
     model, output = load_converted(file, arch, device), output or file
     check_output(output, [])
     data = open_training_data(model, val, "val")
-    calibration.calibrate(model, data, coverage=coverage, false_alarm=false_alarm)
+    calibration.calibrate(model, data, coverage=coverage, false_alarm=false_alarm, samples=samples)
     if is_first_process():
         save(model, output)
     rows = {}

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from uqconvert.cli import flags as shared
-from uqconvert.cli.flags import SourceFlags, given, parameters_for, with_flags
+from uqconvert.cli.flags import SourceFlags, augment_setting, given, parameters_for, with_flags
 from uqconvert.cli.loading import check_output, check_report, conversion_settings, load_sources, named_sets
 from uqconvert.cli.output import print_result
 from uqconvert.cli.processes import is_first_process
@@ -36,6 +36,7 @@ def compare(
     finetune: Annotated[
         int | None, typer.Option(metavar="EPOCHS", help="Default: each method's own.")
     ] = None,
+    augment: shared.Augment = None,
     arch: shared.Arch = None,
     output: shared.Output = None,
     report: shared.Report = None,
@@ -64,6 +65,7 @@ def compare(
         methods=method or contest.ORDER,
         views=views,
         epochs=finetune,
+        augment=augment_setting(augment),
         target=source_flags.target,
         seed=seed,
         device=device,

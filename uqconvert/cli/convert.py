@@ -9,7 +9,7 @@ import typer
 from torch import nn
 
 from uqconvert.cli import flags as shared
-from uqconvert.cli.flags import SourceFlags, TrainingFlags, given, parameters_for, with_flags
+from uqconvert.cli.flags import SourceFlags, TrainingFlags, augment_setting, given, parameters_for, with_flags
 from uqconvert.cli.loading import check_output, conversion_settings, load_sources, note_preprocessing
 from uqconvert.cli.output import print_scores
 from uqconvert.cli.processes import is_first_process
@@ -63,7 +63,12 @@ def command_for(name: str) -> Callable[..., None]:
         note_preprocessing(model)
         note(model.plan.summary())
         _Job(
-            model, sources[0].net, training, output, {"seed": seed, "device": target, "precision": precision}
+            model,
+            sources[0].net,
+            training,
+            source_flags.target,
+            output,
+            {"seed": seed, "device": target, "precision": precision},
         ).run()
 
     data = "" if cls.recipe.data_free else " --data train/ --val val/"
@@ -91,15 +96,16 @@ class _Job:
         model: UncertainModel,
         net: nn.Module,
         flags: TrainingFlags,
+        columns: tuple[str, ...],
         output: Path,
         settings: dict[str, Any],
     ) -> None:
         self.model, self.flags, self.output, self.settings = model, flags, output, settings
         self.epochs = _default_epochs(model) if flags.finetune is None else flags.finetune
         self.fits = self.epochs != 0 or not model.method.recipe.trains
-        self.train = open_training_data(model, flags.data) if flags.data else None
+        self.train = open_training_data(model, flags.data, target=columns) if flags.data else None
         val = flags.val or (flags.data if flags.data and has_split(flags.data, "val") else None)
-        self.val = require_labels(open_training_data(model, val, "val"), "--val") if val else None
+        self.val = require_labels(open_training_data(model, val, "val", columns), "--val") if val else None
         self.source = source_model(model, None if isinstance(net, UncertainModel) else net)
         self.journal = output.with_name(output.name + ".resume")
 
@@ -143,7 +149,7 @@ class _Job:
     def _finetune(self) -> None:
         names = ("lr", "batch_size", "optimizer", "distil", "patience", "workers", "resume")
         settings = {name: getattr(self.flags, name) for name in names} | self.settings
-        settings["augment"] = {"none": False, "light": True}.get(self.flags.augment or "", self.flags.augment)
+        settings["augment"] = augment_setting(self.flags.augment)
         finetune(self.model, self.train, self.epochs, self.val, checkpoint=self.journal, **settings)
 
     def _report(self, data: Data | None) -> None:

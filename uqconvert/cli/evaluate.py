@@ -29,6 +29,8 @@ def evaluate(
     source: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The source, where the file no longer holds it.")
     ] = None,
+    weights: shared.Weights = "auto",
+    trust_pickle: shared.TrustPickle = False,
     arch: shared.Arch = None,
     as_json: shared.Json = False,
     samples: shared.Samples = None,
@@ -42,7 +44,11 @@ def evaluate(
     """
     check_report(report)
     model = load_converted(file, arch, device)
-    net = load_sources([source], arch and arch[:1], SourceFlags())[0].net if source else None
+    net = (
+        load_sources([source], arch and arch[:1], SourceFlags(weights, trust_pickle))[0].net
+        if source
+        else None
+    )
     test = open_with_anomalies(model, data) if anomaly else open_for(model, data, "test")
     result = with_source.evaluate(
         model,

@@ -12,6 +12,10 @@ import typer
 from uqconvert.errors import UQError
 from uqconvert.options import options_of
 
+_AUGMENT_HELP = "light shifts and flips images; strong also distorts them. Default: the method's own."
+_WEIGHTS_HELP = "Which weights to take from a checkpoint that has both."
+_PICKLE_HELP = "Load a pickled module. This runs code from the file."
+
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted model.")]
 Arch = Annotated[
     list[str] | None,
@@ -34,6 +38,9 @@ Ood = Annotated[
     list[Path] | None, typer.Option(metavar="DIR", help="Unfamiliar inputs. Repeat it for several sets.")
 ]
 Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a page with plots.")]
+Augment = Annotated[Literal["none", "light", "strong"] | None, typer.Option(help=_AUGMENT_HELP)]
+Weights = Annotated[Literal["auto", "ema", "raw"], typer.Option(help=_WEIGHTS_HELP)]
+TrustPickle = Annotated[bool, typer.Option("--trust-pickle", help=_PICKLE_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -46,10 +53,8 @@ def flag(default: Any, help: str, metavar: str | None = None) -> Any:
 class SourceFlags:
     """How to read a checkpoint, and what its inputs and outputs mean."""
 
-    weights: Literal["auto", "ema", "raw"] = flag(
-        "auto", "Which weights to take from a checkpoint that has both."
-    )
-    trust_pickle: bool = flag(False, "Load a pickled module. This runs code from the file.")
+    weights: Literal["auto", "ema", "raw"] = flag("auto", _WEIGHTS_HELP)
+    trust_pickle: bool = flag(False, _PICKLE_HELP)
     task: str | None = flag(
         None, "classification (the default), binary, multilabel, regression or segmentation."
     )
@@ -90,12 +95,14 @@ class TrainingFlags:
     distil: float | None = flag(
         None, "The share of the loss that matches the source. Default: the method's own."
     )
-    augment: Literal["none", "light", "strong"] | None = flag(
-        None, "light shifts and flips images; strong also distorts them. Default: the method's own."
-    )
+    augment: Literal["none", "light", "strong"] | None = flag(None, _AUGMENT_HELP)
     patience: int | None = flag(None, "Stop after this many epochs without a lower loss on --val.")
     workers: int = flag(0, "Processes that load data.")
     resume: bool = flag(False, "Go on from the last finished epoch of an interrupted run.")
+
+
+def augment_setting(level: str | None) -> Any:
+    return {None: None, "none": False, "light": True, "strong": "strong"}[level]
 
 
 def _numbers(name: str, text: str | None, kind: Callable[[str], Any]) -> tuple[Any, ...] | None:

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -61,8 +62,11 @@ def _app(chosen: str | None) -> typer.Typer:
     return app
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-    print(f"{'Warning' if category is UQWarning else category.__name__}: {message}", file=sys.stderr)
+def _show_warning(
+    shown: list[str], message: Warning | str, category: type[Warning], *where: Any, **more: Any
+) -> None:
+    shown.append(f"{'Warning' if category is UQWarning else category.__name__}: {message}")
+    print(shown[-1], file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -71,9 +75,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     chosen = next((word for word in arguments if not word.startswith("-")), None)
     if chosen in _FOR_ONE_PROCESS and not is_first_process():
         return
+    shown: list[str] = []
     try:
-        with nullcontext() if chosen in _FOR_ONE_PROCESS else among_processes():
-            _run(chosen, arguments)
+        with nullcontext() if chosen in _FOR_ONE_PROCESS else among_processes(shown):
+            _run(chosen, arguments, shown)
     except UQError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -83,14 +88,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _run(chosen: str | None, arguments: list[str]) -> None:
+def _run(chosen: str | None, arguments: list[str], shown: list[str]) -> None:
     notes, level = logging.StreamHandler(sys.stderr), logger.level
     logger.addHandler(notes)
     logger.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UQWarning)
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, shown)
             _app(chosen)(arguments, prog_name="uqconvert")
     finally:
         logger.removeHandler(notes)

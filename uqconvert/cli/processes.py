@@ -1,9 +1,11 @@
 """Under torchrun every process runs the command, and only the first one prints and writes."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from itertools import chain
 from pathlib import Path
 
 _SECONDS_FOR_FIRST_TO_FAIL = 3
@@ -18,20 +20,31 @@ def _is_one_of_several() -> bool:
 
 
 @contextmanager
-def among_processes() -> Iterator[None]:
+def among_processes(shown: list[str]) -> Iterator[None]:
+    """`shown` gains the warnings that this process prints."""
     if not _is_one_of_several():
         yield
         return
-    from uqconvert.distributed import joined
+    from uqconvert.distributed import gathered, joined
 
-    with joined():
-        if is_first_process():
-            yield
-            return
+    with joined(), nullcontext() if is_first_process() else _silenced():
         try:
-            with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-                yield
-        except Exception:
-            # If the first process has met the same fault, it reports it, and torchrun stops this one.
-            time.sleep(_SECONDS_FOR_FIRST_TO_FAIL)
-            raise
+            yield
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        # Another process may have been the one to meet an unreadable image.
+        for text in dict.fromkeys(chain(*gathered(list(shown)))):
+            if text not in shown:
+                print(text, file=sys.stderr)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    try:
+        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+            yield
+    except Exception:
+        # If the first process has met the same fault, it reports it, and torchrun stops this one.
+        time.sleep(_SECONDS_FOR_FIRST_TO_FAIL)
+        raise

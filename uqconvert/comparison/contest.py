@@ -12,11 +12,11 @@ from torch import nn
 
 from uqconvert import distributed
 from uqconvert.conversion import convert
-from uqconvert.data.sources import Data
+from uqconvert.data.base import Augment, Data
 from uqconvert.errors import UQError, brief
 from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import Columns, open_training_data, open_unlabelled, require_labels
-from uqconvert.evaluation.overlap import warn_if_trained_on
+from uqconvert.evaluation.overlap import remember_training_data, warn_if_trained_on
 from uqconvert.evaluation.results import Scored, score, without_nan
 from uqconvert.hardware import resolve_device
 from uqconvert.inference.model import UncertainModel
@@ -67,6 +67,7 @@ def compare(
     methods: Sequence[str] = ORDER,
     views: bool = True,
     epochs: int | None = None,
+    augment: Augment | None = None,
     target: Columns = (),
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -88,6 +89,7 @@ def compare(
             "compare needs a source that is trained for these classes.", "Fine-tune its new head first."
         )
     contest = _Contest.open(source, train, val, ood or {}, target, views, max_cost or math.inf)
+    contest.warn_of_overlap()
     contest.add_baselines()
     for cls in classes:
         try:
@@ -100,6 +102,7 @@ def compare(
                 model,
                 {
                     "epochs": epochs,
+                    "augment": augment,
                     "seed": seed,
                     "device": source.device,
                     "progress": progress,
@@ -149,6 +152,11 @@ class _Contest:
     def baseline(self) -> str:
         return f"source + {self.source.task.calibration}"
 
+    def warn_of_overlap(self) -> None:
+        if self.train is not None:
+            remember_training_data(self.source, self.train)
+            warn_if_trained_on(self.source, self.calibration)
+
     def add_baselines(self) -> None:
         self._add("source", self.source, 0.0)
         for suffix in self._calibrated_forms(self.source):
@@ -159,7 +167,6 @@ class _Contest:
         started, recipe = time.monotonic(), model.method.recipe_for(model)
         if recipe.epochs or settings["epochs"] or not recipe.trains:
             finetune(model, self.train, **settings)
-        warn_if_trained_on(model, self.calibration)
         model.method.tune(model, self.calibration)
         seconds = time.monotonic() - started
         for suffix in self._calibrated_forms(model):
@@ -221,9 +228,20 @@ class _Contest:
         result.update(without_nan({**result, "verdict": verdict}))
         return result
 
+    def _beats_baseline(self, row: dict[str, Any]) -> bool:
+        return self.scores[row["name"]].minus(self.scores[self.baseline])["nll"]["high"] < 0
+
     def _verdict(self, row: dict[str, Any], gap: dict[str, float]) -> str:
         figures = f"NLL {gap['difference']:+.3f}, 95% interval {gap['low']:+.3f} to {gap['high']:+.3f}"
         if not gap["high"] < 0:
+            better = [
+                each["name"] for each in self.rows if each["nll"] < row["nll"] and self._beats_baseline(each)
+            ]
+            if better:
+                return (
+                    f"No method within the cost limit beats {self.baseline}; the best is {row['name']} ({figures}). "
+                    f"These rows do, but cost more or convert nothing: {'; '.join(better)}."
+                )
             return (
                 f"Nothing beats {self.baseline}. The best method is {row['name']} ({figures}). "
                 "Ship it only if you need its epistemic uncertainty."

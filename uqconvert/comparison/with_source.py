@@ -38,7 +38,7 @@ def evaluate(
     result = {
         "task": model.task.name,
         "method": model.method.name,
-        "examples": test.size,
+        "examples": len(own.known["areas"] if "areas" in own.known else own.known["example"].unique()),
         "model": own.to_json(),
     }
     if (original := source_model(model, source)) is not None:

@@ -32,7 +32,7 @@ class DataSpec:
     @property
     def classes(self) -> int:
         """One logit tells two classes apart."""
-        return 2 if self.task == "binary" else self.outputs
+        return 2 if self.task in ("binary", "segmentation") and self.outputs == 1 else self.outputs
 
 
 @dataclass(frozen=True)

@@ -84,10 +84,10 @@ def task_targets(y: Tensor, spec: DataSpec) -> Tensor:
         return y.float().argmax(1)
     y = _without_channel(y, 4 if spec.task == "segmentation" else 2)
     classes = y.long()
-    valid = (classes == y) & (classes >= 0) & (classes < spec.outputs)
+    valid = (classes == y) & (classes >= 0) & (classes < spec.classes)
     if spec.task == "segmentation":
         _require(
-            valid | (classes == spec.ignore_index), y, f"a class below {spec.outputs}, or --ignore-index"
+            valid | (classes == spec.ignore_index), y, f"a class below {spec.classes}, or --ignore-index"
         )
     else:
         _require(valid, y, f"a class from 0 to {spec.outputs - 1}; --num-classes makes a new head")

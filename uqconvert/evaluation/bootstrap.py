@@ -10,7 +10,7 @@ from uqconvert.evaluation.scoring import Measures
 _RESAMPLES = 200
 _LEVEL = 0.95
 # These columns have one row for each example, whatever the others have.
-_BY_EXAMPLE = ("areas",)
+_BY_EXAMPLE = ("areas", "image_means")
 
 
 def resampled(measures: Measures, counts: Tensor) -> Measures:

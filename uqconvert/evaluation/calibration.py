@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,7 +57,8 @@ def calibrate(
         batches = (
             (model.task.combine(draws), y) for draws, y in draws_on(model, untouched, Request(samples))
         )
-        model.thresholds = Thresholds.fit(model.task, batches, coverage, false_alarm)
+        fitted = Thresholds.fit(model.task, batches, coverage, false_alarm)
+        model.thresholds = replace(fitted, samples=samples, device=model.device.type)
     return model
 
 

@@ -39,12 +39,14 @@ def _target_columns(model: UncertainModel, target: Columns) -> tuple[str, ...]:
     for name in names:
         if plain(name) in map(plain, getattr(model.preprocessing, "columns", ())):
             raise UQError(f"The column {name!r} is one of the model's inputs.", "Name another as the target.")
-    return names or getattr(model.preprocessing, "targets", ())
+    return names or getattr(model.preprocessing, "targets", ()) or tuple(model.record.get("target", ()))
 
 
 def open_training_data(model: UncertainModel, data: Any, split: str = "train", target: Columns = ()) -> Data:
     """The first data that a model learns from fixes its class names, columns and scaling for good."""
     opened = open_for(model, data, split, target)
+    if target:
+        model.record["target"] = list(_target_columns(model, target))
     model.class_names = model.class_names or opened.class_names
     known = model.preprocessing or opened.preprocessing
     if isinstance(known, TablePreprocessing) and not known.targets:
@@ -61,7 +63,11 @@ def _point_estimate(model: UncertainModel, x: Tensor) -> Tensor:
 
 
 def open_unlabelled(model: UncertainModel, data: Any) -> Data:
-    """For unfamiliar inputs, whose folders name no class of the model's."""
+    """For unfamiliar inputs, whose folders name no class of the model's, and whose tables need no target."""
+    if isinstance(table := model.preprocessing, TablePreprocessing) and (
+        isinstance(data, str | PathLike) or hasattr(data, "columns")
+    ):
+        data = table(data)
     if isinstance(data, str | PathLike) and Path(data).is_dir():
         images = Path(data) / "images"
         data = find_images([images if images.is_dir() else Path(data)])

@@ -16,6 +16,7 @@ from uqconvert.evaluation.scoring import Measures, measure
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import Request
 from uqconvert.tasks import Task
+from uqconvert.tasks.classes import IMAGE_SCORES
 
 ANOMALOUS_PIXELS = "anomalous pixels"
 _CLASS_SCORES = {
@@ -132,6 +133,8 @@ def _compared(scores: Mapping[str, float]) -> dict[str, float]:
 
 def _by_example(measures: Measures) -> Measures:
     """The mean of each uncertainty score over an input's pixels or labels."""
+    if (means := measures.get("image_means")) is not None:
+        return {"example": torch.arange(len(means)), **dict(zip(IMAGE_SCORES, means.T, strict=True))}
     examples, index, counts = measures["example"].unique(return_inverse=True, return_counts=True)
 
     def mean(values: Tensor) -> Tensor:

@@ -177,7 +177,8 @@ def _explaining() -> Iterator[None]:
     except Exception as error:  # The network is the user's code, and each exporter has its own errors.
         raise UQError(
             f"The network cannot be exported: {brief(error.__cause__ or error)}.",
-            "Check that torch.export accepts the source: it must not branch on values or on the batch size.",
+            "The network must not branch on values or on the batch size. "
+            "Write x.size(0) for len(x), and give squeeze its axis.",
         ) from error
     finally:
         logging.disable(before)

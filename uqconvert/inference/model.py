@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from uqconvert.methods.base import Method
 
 _PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS = 2**16, 64
+_NO_THRESHOLDS = Thresholds()
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,12 @@ class UncertainModel(nn.Module):
         self.task.warn_if_incomplete()
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
             prediction = self.task.combine(self.draws(inputs, request))
-        return self.thresholds.apply(self.task, prediction) if self._noise_on else prediction
+        if not self._noise_on or self.thresholds == _NO_THRESHOLDS:
+            return prediction
+        fitted = self.thresholds.samples
+        same = not self.method.views and self.sampler.count(samples) == self.sampler.count(fitted)
+        self.thresholds.warn_unless_for(fitted if same else samples, seed, self.device.type)
+        return self.thresholds.apply(self.task, prediction)
 
     def sample(
         self,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from uqconvert.graph.layers import fused_layers, is_plain_batch_norm
+from uqconvert.graph.layers import fused_layers, is_plain_batch_norm, kind_of
+from uqconvert.graph.rewriting import first_weight
 from uqconvert.graph.tracing import Trace, has_hooks
 from uqconvert.inference.fused import FusedConv
 
@@ -156,10 +157,24 @@ class _Chain:
         return node
 
 
+def full_precision_heads(trace: Trace) -> dict[fx.Node, nn.Module]:
+    """The last linear layers or convolutions, behind whatever reshapes, resizes or pools their output."""
+    heads: dict[fx.Node, nn.Module] = {}
+    needed = set(next(reversed(trace.graph.nodes)).all_input_nodes)
+    for node in reversed(trace.graph.nodes):
+        if node in needed and node.meta.get("shape") is not None:
+            module = trace.module(node)
+            if module is not None and kind_of(module) in ("linear", "conv") and len(node.args) == 1:
+                heads[node] = FullPrecision(module)
+            elif len(tensors := [each for each in node.all_input_nodes if each.meta.get("shape")]) == 1:
+                needed.update(tensors)
+    return heads
+
+
 class FullPrecision(nn.Module):
     """For the head: logits rounded to bfloat16 would look like disagreement between draws."""
 
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         self.layer = layer
 
@@ -167,4 +182,4 @@ class FullPrecision(nn.Module):
         if not torch.is_autocast_enabled(x.device.type):
             return self.layer(x)
         with torch.autocast(x.device.type, enabled=False):
-            return self.layer(x.to(self.layer.weight.dtype))
+            return self.layer(x.to(first_weight(self.layer).dtype))

@@ -30,7 +30,8 @@ class Program:
         passes.drop_identities(traced)
         random = random_nodes(traced, slots)
         self.channels_last = fuse and any(isinstance(module, nn.Conv2d) for module in net.modules())
-        calls = _optimise(traced, random, training) if fuse else {}
+        heads = passes.full_precision_heads(traced)
+        calls = heads | (_optimise(traced, random, heads, training) if fuse else {})
         self._split(traced, random, calls)
         self.varied = {module for module, _ in slots}
         steps = [
@@ -105,18 +106,16 @@ class Program:
         return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
 
 
-def _optimise(traced: Trace, random: set[fx.Node], training: bool) -> dict[fx.Node, nn.Module]:
+def _optimise(
+    traced: Trace, random: set[fx.Node], heads: Collection[fx.Node], training: bool
+) -> dict[fx.Node, nn.Module]:
     def allowed(node: fx.Node) -> bool:
         module = traced.module(node)
         learns = module is not None and any(parameter.requires_grad for parameter in module.parameters())
-        return not training or not (learns or node in random)
+        return node not in heads and not (training and (learns or node in random))
 
     passes.allow_any_layout(traced)
-    calls = passes.fuse_convolutions(traced, random, allowed)
-    for node in list(traced.graph.nodes)[-1].all_input_nodes:
-        if isinstance(head := traced.module(node), nn.Linear) and len(node.args) == 1:
-            calls[node] = passes.FullPrecision(head)
-    return calls
+    return passes.fuse_convolutions(traced, random, allowed)
 
 
 def _only_folded(traced: Trace, calls: dict[fx.Node, nn.Module], steps: list[FusedConv]) -> set[nn.Module]:
@@ -125,6 +124,9 @@ def _only_folded(traced: Trace, calls: dict[fx.Node, nn.Module], steps: list[Fus
     for node in traced.graph.nodes:
         if (slot := traced.slot(node)) is not None:
             folded.discard(slot[0])
-        elif node not in calls and (module := traced.module(node)) is not None:
+        elif (
+            not isinstance(calls.get(node), FusedConv | nn.Sequential)
+            and (module := traced.module(node)) is not None
+        ):
             folded -= set(module.modules())
     return folded

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from uqconvert.messages import warn
 from uqconvert.options import check_range
 from uqconvert.tasks import Task
 from uqconvert.tasks.prediction import Prediction
@@ -18,6 +19,9 @@ class Thresholds:
     set_bound: float | None = None
     false_alarm: float | None = None
     ood_bound: float | None = None
+    # The draws that the bounds hold for, at seed 0. Each kind of device has its own generator.
+    samples: int | None = None
+    device: str = "cpu"
 
     @classmethod
     def fit(
@@ -37,6 +41,14 @@ class Thresholds:
             None if false_alarm is None else conformal_bound(torch.cat(unfamiliarities), 1 - false_alarm)
         )
         return cls(coverage, set_bound, false_alarm, ood_bound)
+
+    def warn_unless_for(self, samples: int | None, seed: int, device: str) -> None:
+        fitted = self.set_bound is not None or self.ood_bound is not None
+        if fitted and (samples, seed, device) != (self.samples, 0, self.device):
+            warn(
+                f"The prediction sets and the flag were fitted at samples={self.samples or 'default'}, seed=0, on {self.device}. "
+                "With other draws their rates are not guaranteed: use those, or calibrate again."
+            )
 
     def apply(self, task: Task, prediction: Prediction) -> Prediction:
         if self.set_bound is not None:

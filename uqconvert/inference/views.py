@@ -59,14 +59,29 @@ def check_views(inputs: Inputs) -> None:
         raise UQError("views needs a network whose one input is a batch of images.", "Leave it out.")
 
 
+def _are_maps(outputs: Tensor, images: Tensor) -> bool:
+    """`outputs` is [draws, batch, ...]. A map may lack a channel axis."""
+    if outputs.ndim < 4:
+        return False
+    height, width = (new / old for new, old in zip(outputs.shape[-2:], images.shape[-2:], strict=True))
+    if outputs.ndim == 4 and not 2 / 3 < height / width < 3 / 2:
+        raise UQError(
+            "views cannot be undone on this output, which is neither a vector nor a map of the image.",
+            "Leave it out.",
+        )
+    return True
+
+
 def draws_on_views(sampler: Sampler, inputs: Inputs, request: Request) -> Iterator[Draws]:
     """Every member gets the same number of views."""
     check_views(inputs)
-    count = request.samples or sampler.members * math.ceil(_FEWEST_VIEWS / sampler.members)
+    few = sampler.count(None) if sampler.count(None) < _FEWEST_VIEWS else 1
+    members = sampler.members if sampler.members > 1 else few
+    count = request.samples or members * math.ceil(_FEWEST_VIEWS / members)
     for index in range(count):
         view = VIEWS[index % len(VIEWS)]
         for chunk in sampler.draws(inputs.map(view.apply), replace(request, only=index)):
-            if chunk.outputs.ndim < 5:
+            if not _are_maps(chunk.outputs, inputs.tensors()[0]):
                 yield chunk
             else:
                 maps = view.undo(chunk.sampled(), inputs.tensors()[0])

@@ -203,7 +203,7 @@ class Categorical(Task):
         def measured(temperature: float, name: str) -> float:
             task = replace(self, temperature=temperature)
             columns = [task.measure(task.combine(draws), targets)[name] for draws, targets in held]
-            return torch.cat(columns).double().mean().item()
+            return torch.cat(columns).cpu().double().mean().item()
 
         if measured(1.0, "correct") == 1:
             if not quiet:

@@ -14,6 +14,8 @@ from uqconvert.tasks.categorical import IGNORED, Categorical, widened
 from uqconvert.tasks.prediction import Draws, Prediction
 
 _PIXELS_KEPT_PER_IMAGE = 1024
+# The columns of the measure "image_means".
+IMAGE_SCORES = ("doubt", "entropy", "epistemic", "energy")
 
 
 def _misfit(task: str, output: Tensor) -> UQError:
@@ -73,10 +75,12 @@ class Segmentation(Categorical):
         return full[1:, 1:] if self.outputs == 1 else full
 
     def measure(self, prediction: Prediction, targets: Tensor | None) -> dict[str, Tensor]:
-        """Overlaps count every pixel. The other figures keep a sample of them, to bound memory."""
+        """Overlaps and each image's means count every pixel. The other figures keep a sample of them, to bound memory."""
         measures = super().measure(prediction, targets)
         kept = pixel_sample(len(measures["entropy"]), _PIXELS_KEPT_PER_IMAGE * len(prediction.label))
         measures = {name: values[kept] for name, values in measures.items()}
+        maps = (1 - prediction.confidence, prediction.entropy, prediction.epistemic, prediction.energy)
+        measures["image_means"] = torch.stack([each.flatten(1).mean(1) for each in maps], 1)
         if targets is not None:
             labels, classes = self.labels(targets, prediction.log_probs), prediction.log_probs.shape[1]
             measures["areas"] = torch.stack(

@@ -99,6 +99,6 @@ def _named_statistics(values: Tensor) -> dict[str, Any]:
 
 def _statistics(values: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """A constant column is only centred."""
-    values = values.double().reshape(len(values), -1)
+    values = values.cpu().double().reshape(len(values), -1)
     std = values.std(0, correction=0).where(values.amax(0) > values.amin(0), 1.0)
     return tuple(values.mean(0).tolist()), tuple(std.tolist())

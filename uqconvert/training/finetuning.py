@@ -95,6 +95,8 @@ def finetune(
             else require_labels(open_training_data(model, val, "val", target), "Validation")
         )
         if recipe.trains and not recipe.epochs:
+            if data is not None:
+                remember_training_data(model, data)
             return _without_training(model, task, data, held)
         if patience is not None and held is None:
             raise UQError("patience stops early by the validation loss.", "Pass val= (--val) too.")
@@ -226,6 +228,8 @@ def _teacher(model: UncertainModel, data: Data, recipe: Recipe) -> Callable[[Inp
 
 def _identity(model: UncertainModel, state: dict[str, Tensor], data: Data, *settings: Any) -> str:
     first_inputs, _ = next(iter(data.batches(2)))
-    sums = [tensor.double().sum().item() for tensor in (*state.values(), *Inputs.of(first_inputs).tensors())]
+    sums = [
+        tensor.cpu().double().sum().item() for tensor in (*state.values(), *Inputs.of(first_inputs).tensors())
+    ]
     rounded = [f"{value:.4g}" for value in sums]
     return hashlib.sha256(repr((model.method, model.task, data.size, settings, rounded)).encode()).hexdigest()

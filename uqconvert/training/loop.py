@@ -78,7 +78,13 @@ class Run:
             workers=self.workers,
             shared=shared,
         )
-        return iter(batches)
+        for batch in batches:
+            self.check_time()
+            yield batch
+
+    def check_time(self) -> None:
+        if self.deadline < math.inf and distributed.agreed(time.monotonic() > self.deadline):
+            raise UQError("The fine-tune ran out of time.", "Give it a larger budget, or fewer epochs.")
 
     def _seed(self, *key: object) -> int:
         return seeded_generator(self.seed, *key).initial_seed() % 2**31
@@ -176,8 +182,6 @@ class _Stage:
 
     def _step(self, x: Any, y: Tensor | None, done: int) -> float:
         run, total = self.run, self.steps * self.run.recipe.epochs
-        if run.deadline < math.inf and distributed.agreed(time.monotonic() > run.deadline):
-            raise UQError("The fine-tune ran out of time.", "Give it a larger budget, or fewer epochs.")
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.schedule(min(done / total, 1))
         softening = 1.0 if y is None else run.recipe.softening

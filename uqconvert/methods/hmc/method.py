@@ -100,7 +100,12 @@ class HMC(MethodWithPrior, MethodWithoutTraining):
         self._check_size(run)
         target = _target(run)
         target.sampler.sets.clear()
-        with progress("Sampling", self.chains * (self.warmup + self.draws), run.show_progress) as advance:
+        with progress("Sampling", self.chains * (self.warmup + self.draws), run.show_progress) as show:
+
+            def advance(status: str) -> None:
+                run.check_time()
+                show(status)
+
             chains = [self._run_chain(target, number, run.seed, advance) for number in range(self.chains)]
         watched = torch.stack([values for values, _, _ in chains])
         model.record["diagnostics"] = {

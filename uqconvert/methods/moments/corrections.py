@@ -51,8 +51,8 @@ class Corrections(nn.Module):
         sampled, fitted = _sampled_variances(outputs_to_correct(moment_pass), sampled_passes), {}
 
         def factor(site: int, output: Output, value: Gaussian) -> float:
-            exact = 0 if value.fresh is None else _some_of(value.fresh).double().mean()
-            ratio = (sampled[output] - exact) / (_some_of(value.var_).double().mean() - exact)
+            exact = 0 if value.fresh is None else _some_of(value.fresh).cpu().double().mean()
+            ratio = (sampled[output] - exact) / (_some_of(value.var_).cpu().double().mean() - exact)
             fitted[site] = ratio.item() if 0 < ratio < torch.inf else 1.0
             return fitted[site]
 
@@ -104,7 +104,7 @@ def _sampled_variances(outputs: set[Output], sampled_passes: Iterable[Pass]) -> 
 
     for run in sampled_passes if outputs else ():
         run(keep)
-    return {output: torch.stack(draws).double().var(0).mean() for output, draws in seen.items()}
+    return {output: torch.stack(draws).cpu().double().var(0).mean() for output, draws in seen.items()}
 
 
 def _leaves(value: Any) -> list[Any]:
