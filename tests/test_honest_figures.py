@@ -80,3 +80,17 @@ def test_one_channel_segmentation_reads_masks_of_0_and_1(tmp_path):
         Image.fromarray(array).save(tmp_path / folder / "a.png")
     model = uq.convert(filled(segmenter(1)), "abnn", task="segmentation", preprocessing={"input_size": 8})
     assert uq.evaluate(model, tmp_path)["examples"] == 1
+
+
+def test_a_model_whose_draws_overflow_is_not_saved(tmp_path):
+    model = uq.convert(filled(mlp()), "abnn")
+    for gain in model.sampler.variations:
+        gain.alpha = 1e30
+    with pytest.raises(uq.UQError, match="NaN or infinite"):
+        uq.save(model, tmp_path / "model.safetensors")
+
+
+def test_a_few_examples_leave_the_draws_the_running_statistics():
+    net = filled(mlp())
+    model = uq.finetune(uq.convert(net, "tradi", start="all"), labelled(net, (6,), 4), 2, progress=False)
+    assert (model.sampler.gaussian.statistics.stored("1.running_var") == net[1].running_var).all()

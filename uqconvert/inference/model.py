@@ -266,6 +266,11 @@ class UncertainModel(nn.Module):
             first = None
             for chunk in (chunk for request in requests for chunk in self.sampler.draws(inputs, request)):
                 first = chunk.outputs[0] if first is None else first
+                if not chunk.outputs.isfinite().all() and self.sampler.centre(inputs).isfinite().all():
+                    raise UQError(
+                        f"The draws of this {self.method.name} model are NaN or infinite.",
+                        "Use less noise, a later start or more data.",
+                    )
                 if _differs(chunk, first):
                     return True
         return False

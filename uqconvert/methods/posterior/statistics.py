@@ -18,6 +18,8 @@ Tensors = dict[str, Tensor]
 STATISTICS = ("running_mean", "running_var")
 # A refresh reads this many examples, or this many numbers if that comes first.
 _EXAMPLES, _ELEMENTS = 256, 2**23
+# With fewer small examples than this, the errors of the ratios compound from layer to layer, up to overflow.
+_FEWEST_EXAMPLES = 16
 
 
 def statistic_names(norms: Sequence[str]) -> list[str]:
@@ -96,10 +98,12 @@ def matched_statistics(
     Only the change between two sets of weights is measured, on the same inputs. So a few inputs are enough,
     and they need not be the training set's.
     """
+    rows = sum(inputs.batch_size for inputs in batches)
+    if rows < _FEWEST_EXAMPLES and not _are_enough(batches):
+        return [{name: tensor_at(net, name) for name in statistic_names(norms)} for _ in weights]
     candidates = _Candidates([dict, *weights], list(names), statistic_names(norms))
     runner, draws = Runner(net, net, [candidates]), [Draw(i, 0, 0) for i in range(len(weights) + 1)]
     totals: list[Tensors] = [{} for _ in draws]
-    rows = sum(inputs.batch_size for inputs in batches)
     with using_batch_statistics(module_at(net, path) for path in norms):
         for inputs in batches:
             runner.train(inputs, draws)
