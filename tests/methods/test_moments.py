@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import timm
 import torch
 from networks import TinyResNet, batch, filled, fused_norms, labelled, mlp, vit
 from torch import nn
@@ -327,3 +328,13 @@ def test_models_and_options_that_do_not_fit_are_refused():
             uq.convert(other, "moments")
     with pytest.raises(uq.UQError, match="one network"):
         uq.convert([net, net], "moments")
+
+
+def test_max_pooling_over_a_padding_of_minus_infinity():
+    pool = timm.layers.create_pool2d("max", 3, stride=2, padding="same")
+    net = filled(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), pool, nn.Flatten(), nn.Linear(36, 3)))
+    x = batch((3, 5, 5))
+    propagated, sampled = (
+        uq.convert(net, name, example_input=x, start="all") for name in ("moments", "mc-dropout")
+    )
+    assert_close(propagated.predict(x).probs, sampled.predict(x, 500).probs, atol=0.05, rtol=0)

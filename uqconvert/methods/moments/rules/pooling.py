@@ -79,6 +79,8 @@ def max_pool(
 ) -> Gaussian:
     axes = _spatial_axes(op)
     settings = (kernel_size, stride or kernel_size, padding, dilation)
+    # timm's "same" pooling has padded with minus infinity already.
+    x = Gaussian(x.mean_.clamp_min(_LOWEST), x.var_)
     outputs = op(x.mean_.new_zeros(1, 1, *x.shape[-axes:]), *settings, ceil_mode).shape
     for axis, size, step, pad, gap in zip(
         range(-axes, 0), *(_per_axis(s, axes) for s in settings), strict=True
