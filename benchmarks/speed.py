@@ -142,7 +142,10 @@ def small(net: nn.Module, x: Tensor, rounds: int) -> None:
         "a plain loop": lambda: torch.var_mean(torch.stack([mlp(row) for _ in range(1000)]), 0),
         "uqconvert": partial(model.predict, row, 1000),
     }
-    race("1,000 draws of a 13-50-1 MLP on one row", work, 10 * rounds)
+    race("1,000 draws of a 13-50-1 MLP on one row", work, 3 * rounds)
+    in_a_row = {name: lambda run=run: [run() for _ in range(20)] for name, run in work.items()}
+    print()
+    race("The same, 20 calls in a row", in_a_row, rounds)
 
 
 def step(net: nn.Module, x: Tensor, rounds: int) -> None:
