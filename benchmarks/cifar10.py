@@ -46,7 +46,11 @@ def fitted(data: Path, row: Row, settings: dict[str, Any]) -> tuple[uq.Uncertain
     started = time.process_time()
     if row.epochs != 0:
         uq.finetune(
-            model, None if row.data_free else data / "cifar10/train", row.epochs, progress=False, **settings
+            model,
+            None if row.data_free else data / "cifar10/train",
+            row.epochs,
+            progress=False,
+            **{"lr": row.lr} | settings,
         )
     seconds = time.process_time() - started
     return uq.calibrate(model, data / "cifar10/val", coverage=None, false_alarm=None), seconds

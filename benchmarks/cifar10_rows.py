@@ -65,6 +65,7 @@ class Row:
     data_free: bool = False
     depths: tuple[int, ...] = (20,)
     shifted: bool = False
+    lr: float | None = None
 
 
 ROWS = {
@@ -92,7 +93,9 @@ ROWS = {
         for source in ("init", "bagging", "features", "boosting")
     },
     "ensemble + views": Row("ensemble", {"views": True}, shifted=True),
-    "ensemble of whole networks + views": Row("ensemble", {"views": True, "start": "all"}, 5, shifted=True),
+    "ensemble of whole networks + views": Row(
+        "ensemble", {"views": True, "start": "all"}, 4, shifted=True, lr=0.01
+    ),
 }
 # By NLL with a temperature, among the methods with their defaults.
 LEADERS = ("ensemble", "batch-ensemble", "vi")

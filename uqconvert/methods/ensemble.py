@@ -34,7 +34,7 @@ _SOURCES_OF_DIVERSITY = ("order", "init", "bagging", "features", "boosting")
 _FORKS = 3
 _FRESH_RATE = 5
 # Harder images give the forks something to learn, and the source keeps what it knew from data that they lack.
-_IMAGE_RECIPE = Recipe(lr=0.01, epochs=2, distil=0.5, augment="strong")
+_IMAGE_RECIPE = Recipe(lr=0.02, epochs=2, distil=0.5, augment="strong")
 
 
 @dataclass(frozen=True, kw_only=True)
