@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import uqconvert as uq
 
+# The last point shows a limit: far out, all draws of a ReLU classifier can be sure of the same class.
 POINTS = {"inside a moon": (0.0, 1.0), "between the moons": (0.5, 0.25), "far from the data": (-5.0, -3.0)}
 
 
