@@ -1,5 +1,7 @@
 import csv
+import gc
 import json
+import weakref
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -120,3 +122,20 @@ def test_the_commands_keep_users_text_as_text(capsys, tmp_path, monkeypatch):
         and rows[0]["class"] in {"'=1+1", "<script>", "'007", "'@a"}
     )
     assert set(json.loads(rows[0]["prediction_set"])) <= set(names) and rows[0]["is_ood"] in ("True", "False")
+
+
+def test_the_losers_are_freed_as_it_goes(monkeypatch):
+    weights, alive = [], []
+
+    def watching(*args, **options):
+        alive.append(sum(each() is not None for each in weights))
+        weights.append(weakref.ref(next((model := uq.convert(*args, **options)).parameters())))
+        return model
+
+    monkeypatch.setattr("uqconvert.comparison.contest.convert", watching)
+    gc.disable()
+    try:
+        compared(methods=["mc-dropout", "abnn", "vi", "batch-ensemble"])
+    finally:
+        gc.enable()
+    assert alive == [0, 1, 2, 2, 2]  # The source, and the best so far.

@@ -1,5 +1,6 @@
 """`compare`: try the methods on one network, and say which, if any, beats a temperature."""
 
+import gc
 import math
 import statistics
 import time
@@ -91,28 +92,23 @@ def compare(
     contest = _Contest.open(source, train, val, ood or {}, target, views, max_cost or math.inf)
     contest.warn_of_overlap()
     contest.add_baselines()
+    settings: dict[str, Any] = {"epochs": epochs, "augment": augment, "seed": seed, "progress": progress}
     for cls in classes:
         try:
             if (left := distributed.agreed(deadline - time.monotonic())) <= 0:
                 raise UQError("The time budget ran out before it started.")
             note(f"Trying {cls.name}.")
-            model = convert(net, cls.name, seed=seed, **conversion).to(source.device)
-            open_training_data(model, contest.train or contest.calibration, target=target)
             contest.add_method(
-                model,
-                {
-                    "epochs": epochs,
-                    "augment": augment,
-                    "seed": seed,
-                    "device": source.device,
-                    "progress": progress,
-                    "budget": left,
-                },
+                convert(net, cls.name, seed=seed, **conversion).to(source.device),
+                target,
+                settings | {"device": source.device, "budget": left},
             )
         except Exception as error:  # One method's failure must not cost the user all the others.
             contest.failures[cls.name] = (
                 error.cause if isinstance(error, UQError) else f"{type(error).__name__}: {brief(error)}"
             )
+        # Graphs hold reference cycles, so the losers would otherwise stay in memory.
+        gc.collect()
     return contest.result()
 
 
@@ -163,7 +159,8 @@ class _Contest:
             self._add(f"source{suffix} + {self.source.task.calibration}", self.source, 0.0)
         self.source.method = replace(self.source.method, views=False)
 
-    def add_method(self, model: UncertainModel, settings: dict[str, Any]) -> None:
+    def add_method(self, model: UncertainModel, target: Columns, settings: dict[str, Any]) -> None:
+        open_training_data(model, self.train or self.calibration, target=target)
         started, recipe = time.monotonic(), model.method.recipe_for(model)
         if recipe.epochs or settings["epochs"] or not recipe.trains:
             finetune(model, self.train, **settings)
