@@ -125,6 +125,7 @@ def check(name: str, methods: list[str], results: Results) -> None:
     with torch.no_grad():
         expected = main_output(net(x))
     for method in methods:
+        gc.collect()
         started = time.process_time()
         try:
             why = fault(net, x, expected, method)

@@ -5,7 +5,9 @@ DATA holds cifar10/{train,val,test,ood-cifar100}. The winner is then scored on t
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -14,6 +16,7 @@ from sources import trained
 
 import uqconvert as uq
 from uqconvert.comparison.contest import ORDER
+from uqconvert.data.base import Data
 from uqconvert.data.images import find_images
 from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for
@@ -23,6 +26,15 @@ from uqconvert.report.tables import scores_table, tables_of
 
 PREPROCESSING = {"input_size": 64, "crop_pct": 1.0}
 TRAINING_IMAGES, VALIDATION_IMAGES, UNFAMILIAR_IMAGES = 2000, 1000, 250
+
+
+def source_rows(reader: uq.UncertainModel, net: torch.nn.Module, val: Data, test: Data) -> dict[str, Any]:
+    source, rows = source_model(reader, net), {}
+    for views in (False, True):
+        source.method = replace(source.method, views=views)
+        fit_task(source, val.hold_out(0.5, seed=0)[0])
+        rows |= score_rows("source" + " + views" * views, source, test)
+    return rows
 
 
 def main() -> None:
@@ -48,9 +60,7 @@ def main() -> None:
         print_table(header, rows)
         print()
     print(result["verdict"], end="\n\n")
-    source = source_model(result.model, net)
-    fit_task(source, val.hold_out(0.5, seed=0)[0])
-    rows = score_rows("source", source, test) | score_rows(result["winner"], result.model, test)
+    rows = source_rows(reader, net, val, test) | score_rows(result["winner"], result.model, test)
     print_table(*scores_table(rows, "")[:2])
 
 

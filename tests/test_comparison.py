@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import image_folders, run
+from matplotlib.text import Text
 from networks import TinyResNet, batch, filled, mlp
 
 import uqconvert as uq
@@ -139,3 +140,13 @@ def test_the_losers_are_freed_as_it_goes(monkeypatch):
     finally:
         gc.enable()
     assert alive == [0, 1, 2, 2, 2]  # The source, and the best so far.
+
+
+def test_names_in_a_crowded_plot_do_not_overlap():
+    rows = [{"name": f"method {i}", "cost": 1 + i / 50, "nll": i % 3 / 100} for i in range(40)]
+    rows += [{"name": "source", "cost": 1, "nll": 0}, {"name": "far", "cost": 30, "nll": 1}]
+    figure = uq.plots.quality_against_cost({"rows": rows, "winner": "method 39"})
+    figure.draw_without_rendering()
+    boxes = {text.get_text(): Text.get_window_extent(text) for text in figure.axes[0].texts}
+    assert {"method 39", "source", "far"} <= set(boxes)
+    assert all(box.count_overlaps(boxes.values()) == 1 for box in boxes.values())

@@ -19,6 +19,13 @@ __all__ = [
     "risk_coverage",
 ]
 Result = Mapping[str, Any]
+_MARKERS = {
+    "source": {"marker": "s", "color": "black", "linestyle": "", "zorder": 3},
+    "converted": {"marker": "o", "color": "C0", "linestyle": ""},
+    "with views": {"marker": "o", "color": "C1", "linestyle": ""},
+}
+# Offsets from a point, in typographic points, the nearest first.
+_PLACES = [(right, up) for up in (0, 10, -10, 19, -19, 28, -28) for right in (6, -6)]
 
 
 def rows_of(result: Result) -> list[dict[str, Any]]:
@@ -28,13 +35,13 @@ def rows_of(result: Result) -> list[dict[str, Any]]:
     return [{"name": name, **result[key]} for key, name in names.items() if key in result]
 
 
+def _leads(result: Result, row: Mapping[str, Any]) -> bool:
+    return "rows" not in result or row["name"] == result["winner"] or row["name"].startswith("source")
+
+
 def _leading_rows(result: Result, curve: str) -> list[dict[str, Any]]:
     """The winner and the baselines: more lines could not be told apart."""
-    rows = [
-        row
-        for row in rows_of(result)
-        if "rows" not in result or row["name"] == result["winner"] or row["name"].startswith("source")
-    ]
+    rows = [row for row in rows_of(result) if _leads(result, row)]
     if curve not in rows[0]["curves"]:
         raise UQError(f"A {result['task']} result has no {curve} curve.", "It needs a task with classes.")
     return rows
@@ -99,39 +106,67 @@ def ood_histograms(result: Result) -> "Figure":
     return figure
 
 
-def _scatter(result: Result, x: tuple[str, str], y: tuple[str, str]) -> tuple["Figure", Any]:
+def _scatter(result: Result, x: tuple[str, str], y: tuple[str, str], log: bool = False) -> "Figure":
     rows = [row for row in rows_of(result) if row.get(x[0]) is not None and row.get(y[0]) is not None]
     if not rows:
         raise UQError(
             f"This result has no {x[0]} and {y[0]}.", "Pass what uq.compare returns for a classifier."
         )
     figure, axes = _axes(x[1], y[1])
-    for row in rows:
+    if log:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    points, kinds = [], {}
+    for row in sorted(rows, key=lambda row: not _leads(result, row)):
         point = row[x[0]], row[y[0]]
-        axes.plot(
-            *point, "s" if row["name"].startswith("source") else "o", color="C1" if row.get("views") else "C0"
+        points.append((row["name"] if _leads(result, row) else row["name"].removesuffix(" + views"), point))
+        kind = (
+            "source"
+            if row["name"].startswith("source")
+            else "with views"
+            if row.get("views")
+            else "converted"
         )
-        axes.annotate(
-            row["name"],
-            point,
-            xytext=(4, 3),
-            textcoords="offset points",
-            fontsize="x-small",
-            parse_math=False,
-            in_layout=False,
-        )
-    axes.margins(0.2)
-    return figure, axes
-
-
-def quality_against_cost(result: Result) -> "Figure":
-    figure, axes = _scatter(
-        result, ("cost", "Cost of a prediction, in passes of the source"), ("nll", "NLL (lower is better)")
-    )
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
+        (kinds[kind],) = axes.plot(*point, **_MARKERS[kind])
+    axes.margins(0.12)
+    _legend(axes, list(kinds), list(kinds.values()))
+    _name_points(figure, axes, points)
     return figure
 
 
+def _name_points(figure: "Figure", axes: Any, points: list[tuple[str, tuple[float, float]]]) -> None:
+    """Each name takes the first free place beside its point. In a crowd, the later ones go without."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.text import Text
+
+    (canvas := FigureCanvasAgg(figure)).draw()
+    taken = [each.get_window_extent() for each in (*axes.lines, axes.get_legend())]
+    for name, point in points:
+        for right, up in _PLACES:
+            label = axes.annotate(
+                name,
+                point,
+                xytext=(right, up),
+                textcoords="offset points",
+                ha="left" if right > 0 else "right",
+                va="center",
+                fontsize="x-small",
+                parse_math=False,
+                in_layout=False,
+                arrowprops={"arrowstyle": "-", "linewidth": 0.4, "shrinkA": 0} if up else None,
+            )
+            label.update_positions(canvas.get_renderer())
+            box = Text.get_window_extent(label)  # Without its line.
+            if not box.count_overlaps(taken) and all(axes.bbox.contains(*corner) for corner in box.corners()):
+                taken.append(box.padded(2))
+                break
+            label.remove()
+
+
+def quality_against_cost(result: Result) -> "Figure":
+    cost = "cost", "Cost of a prediction, in passes of the source"
+    return _scatter(result, cost, ("nll", "NLL (lower is better)"), log=True)
+
+
 def diversity_against_accuracy(result: Result) -> "Figure":
-    return _scatter(result, ("disagreement", "Disagreement between draws"), ("accuracy", "Accuracy"))[0]
+    return _scatter(result, ("disagreement", "Disagreement between draws"), ("accuracy", "Accuracy"))
