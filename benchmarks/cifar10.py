@@ -45,13 +45,8 @@ def fitted(data: Path, row: Row, settings: dict[str, Any]) -> tuple[uq.Uncertain
     )
     started = time.process_time()
     if row.epochs != 0:
-        uq.finetune(
-            model,
-            None if row.data_free else data / "cifar10/train",
-            row.epochs,
-            progress=False,
-            **{"lr": row.lr} | settings,
-        )
+        train = None if row.data_free else data / "cifar10/train"
+        uq.finetune(model, train, row.epochs, progress=False, **settings)
     seconds = time.process_time() - started
     return uq.calibrate(model, data / "cifar10/val", coverage=None, false_alarm=None), seconds
 

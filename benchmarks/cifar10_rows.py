@@ -65,7 +65,6 @@ class Row:
     data_free: bool = False
     depths: tuple[int, ...] = (20,)
     shifted: bool = False
-    lr: float | None = None
 
 
 ROWS = {
@@ -93,10 +92,7 @@ ROWS = {
         for source in ("init", "bagging", "features", "boosting")
     },
     "ensemble + views": Row("ensemble", {"views": True}, shifted=True),
-    "ensemble of whole networks + views": Row(
-        "ensemble", {"views": True, "start": "all"}, 4, shifted=True, lr=0.01
-    ),
 }
 # By NLL with a temperature, among the methods with their defaults.
-LEADERS = ("ensemble", "batch-ensemble", "vi")
+LEADERS = ("ensemble", "vi", "batch-ensemble")
 SEEDS = 3
