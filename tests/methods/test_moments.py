@@ -1,6 +1,7 @@
 """Whole models: exactness, the corrections, converted parts, and the table of rules."""
 
 import copy
+import warnings
 
 import pytest
 import timm
@@ -338,3 +339,17 @@ def test_max_pooling_over_a_padding_of_minus_infinity():
         uq.convert(net, name, example_input=x, start="all") for name in ("moments", "mc-dropout")
     )
     assert_close(propagated.predict(x).probs, sampled.predict(x, 500).probs, atol=0.05, rtol=0)
+
+
+def test_it_warns_when_the_mean_drifts_from_the_draws():
+    """Dropout turns 1 into 0 or 1.25. A Gaussian has mass between the two, which a kink there shows."""
+
+    def converted(kink):
+        net = around(nn.Sequential(Calls(lambda x: (x - kink).abs()), nn.Linear(8, 8)))
+        nn.init.zeros_(net.first.weight), nn.init.ones_(net.first.bias)
+        return uq.convert(net, "moments", example_input=ROWS)
+
+    with warnings.catch_warnings(action="error"):
+        converted(-5)
+    with pytest.warns(uq.UQWarning, match="does not stand for its draws"):
+        converted(0.62)

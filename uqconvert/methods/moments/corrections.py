@@ -46,9 +46,12 @@ class Corrections(nn.Module):
 
         return correcting(factor)
 
-    def fit(self, moment_pass: Pass, sampled_passes: Iterable[Pass]) -> None:
-        """Match the mean variance of the draws at each site in turn, with all earlier factors applied."""
-        sampled, fitted = _sampled_variances(outputs_to_correct(moment_pass), sampled_passes), {}
+    def fit(self, moment_pass: Pass, sampled_passes: Iterable[Pass]) -> float:
+        """Match the mean variance of the draws at each site in turn, with all earlier factors applied.
+
+        No factor repairs a wrong mean, so it returns the output's distance from the draws', in their spread.
+        """
+        (sampled, draws), fitted = _sampled(outputs_to_correct(moment_pass), sampled_passes), {}
 
         def factor(site: int, output: Output, value: Gaussian) -> float:
             exact = 0 if value.fresh is None else _some_of(value.fresh).cpu().double().mean()
@@ -56,12 +59,17 @@ class Corrections(nn.Module):
             fitted[site] = ratio.item() if 0 < ratio < torch.inf else 1.0
             return fitted[site]
 
-        if not moment_pass(correcting(factor)).var_.isfinite().all():
+        result = moment_pass(correcting(factor))
+        if not result.var_.isfinite().all():
             raise UQError(
                 "The propagated variance is not finite.", "Lower the noise, or start later in the network."
             )
         self.sites = self.sites.new_tensor(list(fitted))
         self.factors = self.factors.new_tensor(list(fitted.values()))
+        if not draws:
+            return 0.0
+        variance, mean = torch.var_mean(torch.stack(draws).float(), 0)
+        return ((_some_of(result.mean_) - mean).square().mean() / variance.mean()).sqrt().item()
 
 
 def correcting(factor: Callable[[int, Output, Gaussian], float]) -> Visitor:
@@ -94,7 +102,8 @@ def outputs_to_correct(moment_pass: Pass) -> set[Output]:
     return found
 
 
-def _sampled_variances(outputs: set[Output], sampled_passes: Iterable[Pass]) -> dict[Output, Tensor]:
+def _sampled(outputs: set[Output], passes: Iterable[Pass]) -> tuple[dict[Output, Tensor], list[Tensor]]:
+    """The mean variance at each of `outputs`, and some of each pass's result."""
     seen: dict[Output, list[Tensor]] = defaultdict(list)
 
     def keep(node: fx.Node, value: Any) -> None:
@@ -102,9 +111,8 @@ def _sampled_variances(outputs: set[Output], sampled_passes: Iterable[Pass]) -> 
             if (node, place) in outputs:
                 seen[node, place].append(_some_of(leaf).clone())
 
-    for run in sampled_passes if outputs else ():
-        run(keep)
-    return {output: torch.stack(draws).cpu().double().var(0).mean() for output, draws in seen.items()}
+    results = [_some_of(run(keep)) for run in passes] if outputs else []
+    return {output: torch.stack(each).cpu().double().var(0).mean() for output, each in seen.items()}, results
 
 
 def _leaves(value: Any) -> list[Any]:

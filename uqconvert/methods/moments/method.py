@@ -15,6 +15,7 @@ from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Plan
 from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import NetworkSampler, Sampler
+from uqconvert.messages import warn
 from uqconvert.methods.base import Composition, Handle
 from uqconvert.methods.mc_dropout import MCDropout
 from uqconvert.methods.moments.sampler import MomentSampler
@@ -26,6 +27,8 @@ from uqconvert.training.synthesis import can_synthesise, synthesise
 _NOTE = "Variance corrections: "
 _SYNTHESIS_STEPS, _MOST_SYNTHESISED = 10, 32
 _INPUT_ELEMENTS, _FEWEST_INPUTS, _MOST_INPUTS = 2**17, 4, 128
+# In standard deviations of the draws. Sampling error alone gives a quarter.
+_MOST_DRIFT = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +78,8 @@ class Moments(MCDropout):
         part, inputs = _part(model), _first_inputs(model, val)
         if isinstance(part.method, MCDropout) and part.method.p is None:
             # The rate is chosen by this model's own single passes.
-            _fit_corrections(model, inputs, "validation inputs")
+            with model.evaluating():
+                _sampler(model).fit_corrections(inputs)
             part.method.tune(model, val)
         else:
             part.method.tune(part, val)
@@ -152,9 +156,14 @@ def _stand_in_inputs(model: UncertainModel, example_input: Any) -> tuple[Inputs,
 def _fit_corrections(model: UncertainModel, inputs: Inputs, what: str) -> None:
     sampler = _sampler(model)
     with model.evaluating():
-        draws = sampler.fit_corrections(inputs)
+        draws, drift = sampler.fit_corrections(inputs)
     if count := len(sampler.corrections.factors):
         _set_note(model, f"{count} fitted against {draws} draws on {inputs.batch_size} {what}.")
+    if drift > _MOST_DRIFT:
+        warn(
+            f"On {what}, the propagated mean is {drift:.1f} standard deviations from the sampled one, so this "
+            "model does not stand for its draws. Lower the noise, or start later in the network."
+        )
 
 
 def _set_note(model: UncertainModel, text: str) -> None:

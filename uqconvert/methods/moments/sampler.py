@@ -93,17 +93,19 @@ class MomentSampler(Sampler):
         return self.programs.use(inputs, True, run)
 
     @torch.no_grad()
-    def fit_corrections(self, inputs: Inputs) -> int:
-        """Returns the number of draws. It fits on the first member, since the others differ only in their norms."""
+    def fit_corrections(self, inputs: Inputs) -> tuple[int, float]:
+        """Returns the number of draws, and the mean's drift from them.
 
-        def run(program: Propagation) -> int:
+        It fits on the first member, since the others differ only in their norms.
+        """
+
+        def run(program: Propagation) -> tuple[int, float]:
             shared, draws = program.trunk(inputs), _FEWEST_DRAWS
             if self.network.variations:
                 affordable = _SAMPLED_ELEMENTS // (program.elements_per_row * inputs.batch_size)
                 draws = min(max(affordable, 2 * _FEWEST_DRAWS), _MOST_DRAWS)
             sampled = (partial(self._sampled, program, shared, index) for index in range(draws))
-            self.corrections.fit(partial(self._moments, program, shared, 0), sampled)
-            return draws
+            return draws, self.corrections.fit(partial(self._moments, program, shared, 0), sampled)
 
         return self.programs.use(inputs, True, run)
 
