@@ -19,7 +19,7 @@ __all__ = [
     "risk_coverage",
 ]
 Result = Mapping[str, Any]
-_MARKERS = {
+_MARKERS: dict[str, dict[str, Any]] = {
     "source": {"marker": "s", "color": "black", "linestyle": "", "zorder": 3},
     "converted": {"marker": "o", "color": "C0", "linestyle": ""},
     "with views": {"marker": "o", "color": "C1", "linestyle": ""},
