@@ -41,6 +41,10 @@ def check(model, path, shape, names=CLASS_OUTPUTS, **settings):
 )
 def test_every_method_matches_in_onnxruntime(case, tmp_path):
     model = fitted(case, filled(small_cnn()), (3, 8, 8))
+    if case.method == "mimo":  # Its members hardly part in so few steps.
+        with torch.no_grad():
+            for values in model.sampler.variations[0].values:
+                values[1:] *= 1.5
     model.task.temperature = 1.7
     check(model, tmp_path / "model.onnx", (3, 8, 8), samples=3, seed=4)
 

@@ -54,7 +54,7 @@ def test_only_model_classes_are_built():
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UQError, match=r"pip install 'uqconvert\[transformers\]'"):
+    with pytest.raises(UQError, match=r"pip install transformers .*'\.\[transformers\]'"):
         Architecture("transformers", "BertModel", {"config": {}}).build()
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from uqconvert import extras
 from uqconvert.errors import UQError
 from uqconvert.libraries import options as valid
 from uqconvert.libraries import timm_models
@@ -27,13 +28,9 @@ _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"
 
 
 def library() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UQError(
-            "This is a transformers model, and transformers is not installed.",
-            "Install it with: pip install transformers",
-        ) from error
+    extras.require("transformers", "This model", "transformers")
+    import transformers
+
     return transformers
 
 
