@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from uqconvert import extras
-from uqconvert.errors import UQError
 from uqconvert.libraries import options as valid
 from uqconvert.libraries import timm_models
 from uqconvert.libraries.skeleton import Watcher, on_meta
