@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import uqconvert as uq
 from uqconvert.inference.sampler import Request
+from uqconvert.methods.posterior.last_layer import KroneckerFactors
 
 QUIET = {"progress": False, "device": "cpu"}
 
@@ -125,3 +126,12 @@ def test_validation_data_can_set_the_prior():
         < precision(right)
         < precision(right, prior_from="validation")
     )
+
+
+@pytest.mark.parametrize("scale", [0, 1e-12, 1, 1e12])
+def test_factors_of_low_rank_are_decomposed(scale):
+    features = scale * batch((200,), 3).double().relu()
+    factors = KroneckerFactors(lambda outputs: torch.eye(1))
+    factors.add(features, features[:, :1])
+    basis, expected = factors.decomposed(), features.T @ features / 3
+    assert_close(basis.features * basis.values @ basis.features.T, expected, atol=1e-10 * scale**2, rtol=0)

@@ -116,7 +116,13 @@ class KroneckerFactors:
         self.rows += len(features)
 
     def decomposed(self) -> Eigenbasis:
-        (g, output_basis), (a, feature_basis) = map(
-            torch.linalg.eigh, (self.outputs, self.features / self.rows)
-        )
-        return Eigenbasis(output_basis, feature_basis, torch.outer(g.clamp_min(0), a.clamp_min(0)))
+        (g, output_basis), (a, feature_basis) = map(_eigen, (self.outputs, self.features / self.rows))
+        return Eigenbasis(output_basis, feature_basis, torch.outer(g, a))
+
+
+def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Few examples leave many eigenvalues at zero, where LAPACK can fail to converge, so they are shifted."""
+    shift, shifted = matrix.diagonal().mean(), matrix.clone()
+    shifted.diagonal().add_(shift)
+    values, vectors = torch.linalg.eigh(shifted)
+    return (values - shift).clamp_min(0), vectors
