@@ -44,13 +44,14 @@ def write_report(
 
 
 def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    has_classes = "reliability" in plots.rows_of(result)[0]["curves"]
+    rows = plots.rows_of(result)
+    has_classes = "reliability" in rows[0]["curves"]
     shown = [
         ("Reliability: on the dotted line, confidence is honest", plots.reliability, has_classes),
         ("Uncertainty on familiar and unfamiliar inputs", plots.ood_histograms, True),
         ("Risk against coverage: lower is better", plots.risk_coverage, has_classes),
         ("Quality against cost", plots.quality_against_cost, "rows" in result),
-        ("Diversity against accuracy", plots.diversity_against_accuracy, has_classes),
+        ("Diversity against accuracy", plots.diversity_against_accuracy, has_classes and len(rows) > 1),
     ]
     for caption, plot, applies in shown:
         if applies:

@@ -130,6 +130,7 @@ def _scatter(result: Result, x: tuple[str, str], y: tuple[str, str], log: bool =
         (kinds[kind],) = axes.plot(*point, **_MARKERS[kind])
     axes.margins(0.12)
     _legend(axes, list(kinds), list(kinds.values()))
+    axes.get_legend().set_frame_on(True)  # Or its markers would pass for points.
     _name_points(figure, axes, points)
     return figure
 

@@ -98,6 +98,11 @@ def verdict_of(result: Mapping[str, Any]) -> str:
     if "verdict" in result:
         return result["verdict"]
     gap, name = result.get("difference", {}).get("nll", {}), result["method"]
+    if "source" not in result:
+        return (
+            f"This does not show whether {name} helps: the model no longer holds a source for this task. "
+            "If there is one, pass it as --source."
+        )
     if gap.get("high") is None:
         return f"There is no likelihood of the source to compare {name} with."
     how = (
