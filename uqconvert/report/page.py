@@ -34,7 +34,7 @@ def write_report(
     page = environment.get_template("page.html").render(
         verdict=verdict_of(result),
         tables=tables_of(result),
-        baselines=[row["name"] for row in plots.rows_of(result) if row["name"].startswith("source")],
+        baselines=[row["name"] for row in plots.rows_of(result) if plots.is_baseline(row)],
         figures=list(_figures(result)),
         cards=cards,
         searched=searched,

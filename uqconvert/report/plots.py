@@ -35,8 +35,12 @@ def rows_of(result: Result) -> list[dict[str, Any]]:
     return [{"name": name, **result[key]} for key, name in names.items() if key in result]
 
 
+def is_baseline(row: Mapping[str, Any]) -> bool:
+    return row["name"].startswith("source")
+
+
 def _leads(result: Result, row: Mapping[str, Any]) -> bool:
-    return "rows" not in result or row["name"] == result["winner"] or row["name"].startswith("source")
+    return "rows" not in result or row["name"] == result["winner"] or is_baseline(row)
 
 
 def _leading_rows(result: Result, curve: str) -> list[dict[str, Any]]:
@@ -106,6 +110,12 @@ def ood_histograms(result: Result) -> "Figure":
     return figure
 
 
+def _kind_of(row: Mapping[str, Any]) -> str:
+    if is_baseline(row):
+        return "source"
+    return "with views" if row.get("views") else "converted"
+
+
 def _scatter(result: Result, x: tuple[str, str], y: tuple[str, str], log: bool = False) -> "Figure":
     rows = [row for row in rows_of(result) if row.get(x[0]) is not None and row.get(y[0]) is not None]
     if not rows:
@@ -120,13 +130,7 @@ def _scatter(result: Result, x: tuple[str, str], y: tuple[str, str], log: bool =
     for row in sorted(rows, key=lambda row: not _leads(result, row)):
         point = row[x[0]], row[y[0]]
         points.append((row["name"] if _leads(result, row) else row["name"].removesuffix(" + views"), point))
-        kind = (
-            "source"
-            if row["name"].startswith("source")
-            else "with views"
-            if row.get("views")
-            else "converted"
-        )
+        kind = _kind_of(row)
         (kinds[kind],) = axes.plot(*point, **_MARKERS[kind])
     axes.margins(0.12)
     _legend(axes, list(kinds), list(kinds.values()))
