@@ -1,5 +1,6 @@
 """Cases in which a figure or a guarantee would look right and be wrong."""
 
+import re
 import warnings
 
 import networks
@@ -94,3 +95,19 @@ def test_a_few_examples_leave_the_draws_the_running_statistics():
     net = filled(mlp())
     model = uq.finetune(uq.convert(net, "tradi", start="all"), labelled(net, (6,), 4), 2, progress=False)
     assert (model.sampler.gaussian.statistics.stored("1.running_var") == net[1].running_var).all()
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_no_command_gives_a_method_the_credit_for_its_views(tmp_path, capsys, views):
+    val, file = image_folders(tmp_path / "val", count=10, side=8), tmp_path / "model.safetensors"
+    torch.save(filled(TinyResNet()).state_dict(), net := tmp_path / "net.pt")
+    for command in (
+        ["mc-dropout", net, "--input-size", 8, "--val", val, "-o", file, *["--views"] * views],
+        ["calibrate", file, "--val", val],
+        ["evaluate", file, "--data", val, "--ood", val, "--report", tmp_path / "report.html"],
+    ):
+        status, out, _ = run(capsys, *command, "--arch", f"{networks.__file__}:TinyResNet")
+        assert status == 0
+        assert set(re.findall(r"mc-dropout( \+ views)?", out)) == {" + views" * views}
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert set(re.findall(r"mc-dropout( \+ views)?", page)) == {" + views" * views}

@@ -44,6 +44,6 @@ def calibrate(
     if (source := source_model(model)) is not None:
         calibration.fit_task(source, data)
         rows = score_rows("source", source, data)
-    rows |= score_rows(model.method.name, model, data, show_progress=True)
+    rows |= score_rows(model.method.title, model, data, show_progress=True)
     print_scores(rows, f"On {data.size} validation examples, which the calibration was fitted on:")
     print(f"Saved {output}")

@@ -153,7 +153,7 @@ class _Job:
         finetune(self.model, self.train, self.epochs, self.val, checkpoint=self.journal, **settings)
 
     def _report(self, data: Data | None) -> None:
-        name = self.model.method.name
+        name = self.model.method.title
         if data is None:
             state = "data-free and uncalibrated" if self.model.record.get("data_free") else "uncalibrated"
             print(

@@ -22,7 +22,7 @@ from uqconvert.report import require_extra
 
 def load_converted(path: Path, arch: Sequence[str] | None, device: str) -> UncertainModel:
     model = _load(path, arch or ()).to(resolve_device(device))
-    note(f"Model: {model.method.name} on {model.origin.architecture.describe()}")
+    note(f"Model: {model.method.title} on {model.origin.architecture.describe()}")
     note_preprocessing(model)
     if model.record.get("data_free") and not model.record.get("calibrated"):
         note("This model is data-free and uncalibrated.")

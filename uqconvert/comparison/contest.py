@@ -155,8 +155,8 @@ class _Contest:
 
     def add_baselines(self) -> None:
         self._add("source", self.source, 0.0)
-        for suffix in self._calibrated_forms(self.source):
-            self._add(f"source{suffix} + {self.source.task.calibration}", self.source, 0.0)
+        for name in self._calibrated_forms(self.source):
+            self._add(f"{name} + {self.source.task.calibration}", self.source, 0.0)
         self.source.method = replace(self.source.method, views=False)
 
     def add_method(self, model: UncertainModel, target: Columns, settings: dict[str, Any]) -> None:
@@ -166,8 +166,8 @@ class _Contest:
             finetune(model, self.train, **settings)
         model.method.tune(model, self.calibration)
         seconds = time.monotonic() - started
-        for suffix in self._calibrated_forms(model):
-            row = self._add(model.method.name + suffix, model, seconds)
+        for name in self._calibrated_forms(model):
+            row = self._add(name, model, seconds)
             if row["cost"] <= self.max_cost and row["nll"] < (self.best[0]["nll"] if self.best else math.inf):
                 self.best = row, model
 
@@ -175,7 +175,7 @@ class _Contest:
         for views in (False, True) if self.views else (False,):
             model.method = replace(model.method, views=views)
             fit_task(model, self.calibration)
-            yield " + views" * views
+            yield model.method.title
 
     def _add(self, name: str, model: UncertainModel, seconds: float) -> dict[str, Any]:
         self.scores[name] = score(model, self.selection, self.ood)

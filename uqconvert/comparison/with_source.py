@@ -38,6 +38,7 @@ def evaluate(
     result = {
         "task": model.task.name,
         "method": model.method.name,
+        "views": model.method.views,
         "examples": len(own.known["areas"] if "areas" in own.known else own.known["example"].unique()),
         "model": own.to_json(),
     }

@@ -97,6 +97,11 @@ class Method(ABC):
     def __post_init__(self) -> None:
         check_options(self)
 
+    @property
+    def title(self) -> str:
+        """The name beside scores. Views often give more than the method does, so it must not take their credit."""
+        return self.name + " + views" * self.views
+
     def first_module(self, survey: Survey) -> str:
         return self.start or ("all" if self.include else self.default_start)
 

@@ -13,7 +13,7 @@ from uqconvert.evaluation.opening import open_for
 from uqconvert.inference.model import UncertainModel
 from uqconvert.report import plots, require_extra
 from uqconvert.report.gallery import most_uncertain
-from uqconvert.report.tables import tables_of, verdict_of
+from uqconvert.report.tables import rows_of, tables_of, verdict_of
 
 
 def write_report(
@@ -34,7 +34,7 @@ def write_report(
     page = environment.get_template("page.html").render(
         verdict=verdict_of(result),
         tables=tables_of(result),
-        baselines=[row["name"] for row in plots.rows_of(result) if plots.is_baseline(row)],
+        baselines=[row["name"] for row in rows_of(result) if plots.is_baseline(row)],
         figures=list(_figures(result)),
         cards=cards,
         searched=searched,
@@ -44,7 +44,7 @@ def write_report(
 
 
 def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    rows = plots.rows_of(result)
+    rows = rows_of(result)
     has_classes = "reliability" in rows[0]["curves"]
     shown = [
         ("Reliability: on the dotted line, confidence is honest", plots.reliability, has_classes),

@@ -7,6 +7,7 @@ import numpy as np
 
 from uqconvert.errors import UQError
 from uqconvert.report import require_extra
+from uqconvert.report.tables import model_name, rows_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,13 +27,6 @@ _MARKERS: dict[str, dict[str, Any]] = {
 }
 # Offsets from a point, in typographic points, the nearest first.
 _PLACES = [(right, up) for up in (0, 10, -10, 19, -19, 28, -28) for right in (6, -6)]
-
-
-def rows_of(result: Result) -> list[dict[str, Any]]:
-    if "rows" in result:
-        return list(result["rows"])
-    names = {"source": "source", "model": result["method"]}
-    return [{"name": name, **result[key]} for key, name in names.items() if key in result]
 
 
 def is_baseline(row: Mapping[str, Any]) -> bool:
@@ -97,7 +91,7 @@ def risk_coverage(result: Result) -> "Figure":
 
 def ood_histograms(result: Result) -> "Figure":
     """Of the converted model, or the winner."""
-    name = result.get("winner") or result.get("method") or "source"
+    name = (result["winner"] or "source") if "rows" in result else model_name(result)
     histogram = next(row for row in rows_of(result) if row["name"] == name)["curves"]["histogram"]
     figure, axes = _axes(f"{histogram['score'].capitalize()} of {name}", "Share of inputs")
     sets = [("familiar data", histogram["known"]), *histogram["ood"].items()]

@@ -37,6 +37,18 @@ class Table(NamedTuple):
     title: str
 
 
+def model_name(evaluation: Mapping[str, Any]) -> str:
+    return evaluation["method"] + " + views" * evaluation["views"]
+
+
+def rows_of(result: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The named scores in a result of `compare` or of `evaluate`."""
+    if "rows" in result:
+        return list(result["rows"])
+    source = [{"name": "source", **result["source"]}] if "source" in result else []
+    return [*source, {"name": model_name(result), "views": result["views"], **result["model"]}]
+
+
 def _cell(form: str, value: float | None) -> str:
     return "-" if value is None or math.isnan(value) else form.format(value)
 
@@ -75,18 +87,12 @@ def _difference_table(difference: Mapping[str, Any], title: str) -> Table:
 
 
 def tables_of(result: Mapping[str, Any]) -> list[Table]:
-    compared = "rows" in result
+    compared, rows = "rows" in result, {row["name"]: row for row in rows_of(result)}
     if compared:
-        rows = {row["name"]: row for row in result["rows"]}
         title = f"Ranked by NLL on {result['examples']} validation examples that calibration did not see"
         versus = f"{result['winner']} minus the calibrated source"
     else:
-        rows = {
-            name: result[key]
-            for key, name in (("source", "source"), ("model", result["method"]))
-            if key in result
-        }
-        title, versus = f"On {result['examples']} examples", f"{result['method']} minus the source"
+        title, versus = f"On {result['examples']} examples", f"{model_name(result)} minus the source"
     tables = [scores_table(rows, title), _ood_table(rows, every_score=not compared)]
     if "difference" in result:
         tables.append(_difference_table(result["difference"], versus))
@@ -97,7 +103,7 @@ def tables_of(result: Mapping[str, Any]) -> list[Table]:
 def verdict_of(result: Mapping[str, Any]) -> str:
     if "verdict" in result:
         return result["verdict"]
-    gap, name = result.get("difference", {}).get("nll", {}), result["method"]
+    gap, name = result.get("difference", {}).get("nll", {}), model_name(result)
     if "source" not in result:
         return (
             f"This does not show whether {name} helps: the model no longer holds a source for this task. "
@@ -108,5 +114,6 @@ def verdict_of(result: Mapping[str, Any]) -> str:
     how = (
         "better than" if gap["high"] < 0 else "worse than" if gap["low"] > 0 else "not clearly different from"
     )
-    caveat = " One fitted temperature may give as much; `uqconvert compare` tests that." * (gap["high"] < 0)
+    rival = "The source with views and a temperature" if result["views"] else "One fitted temperature"
+    caveat = f" {rival} may give as much; `uqconvert compare` tests that." * (gap["high"] < 0)
     return f"By NLL, {name} is {how} the uncalibrated source ({gap['difference']:+.3f}).{caveat}"
