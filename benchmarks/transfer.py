@@ -22,10 +22,11 @@ from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.summary import score_rows
 from uqconvert.methods.source import source_model
-from uqconvert.report.tables import scores_table, tables_of
+from uqconvert.report.tables import scores_table
 
 PREPROCESSING = {"input_size": 64, "crop_pct": 1.0}
 TRAINING_IMAGES, VALIDATION_IMAGES, UNFAMILIAR_IMAGES = 2000, 1000, 250
+UNFAMILIAR = "CIFAR-100"
 
 
 def source_rows(reader: uq.UncertainModel, net: torch.nn.Module, val: Data, test: Data) -> dict[str, Any]:
@@ -33,8 +34,42 @@ def source_rows(reader: uq.UncertainModel, net: torch.nn.Module, val: Data, test
     for views in (False, True):
         source.method = replace(source.method, views=views)
         fit_task(source, val.hold_out(0.5, seed=0)[0])
-        rows |= score_rows("source" + " + views" * views, source, test)
+        rows |= score_rows(source.method.title, source, test)
     return rows
+
+
+def print_ranking(result: dict[str, Any]) -> None:
+    """compare's rows, with each model and its form with views on one line."""
+    with_views = {row["name"].replace(" + views", ""): row for row in result["rows"] if row["views"]}
+
+    def quality(row: dict[str, Any] | None) -> list[str]:
+        if row is None:
+            return [""] * 4
+        auroc = row["ood"][UNFAMILIAR]["entropy"]["auroc"]
+        return [
+            f"{100 * row['accuracy']:.1f}",
+            f"{row['nll']:.3f}",
+            f"{100 * auroc:.1f}",
+            f"{row['cost']:.1f}",
+        ]
+
+    figures = ["NLL", "AUROC", "Cost"]
+    print_table(
+        ["Model", "Accuracy", *figures, "With views: accuracy", *figures, "Fine-tune (s)", "Size (MB)"],
+        (
+            [
+                row["name"],
+                *quality(row),
+                *quality(with_views.get(row["name"])),
+                *(f"{row[name]:.0f}" for name in ("fine_tune_seconds", "megabytes")),
+            ]
+            for row in result["rows"]
+            if not row["views"]
+        ),
+    )
+    for name, cause in result["failed"].items():
+        print(f"\nLeft out: {name}. {cause}")
+    print(f"\n{result['verdict']}\n")
 
 
 def main() -> None:
@@ -52,14 +87,11 @@ def main() -> None:
         d.hold_out(n / d.size, 0)[1] for d, n in ((train, TRAINING_IMAGES), (val, VALIDATION_IMAGES))
     )
     net = trained(net, lambda: train, results / "resnet18.pt", epochs=10, batch_size=64, lr=2e-3)
-    ood = {"CIFAR-100": find_images([folder / "ood-cifar100"])[:UNFAMILIAR_IMAGES]}
+    ood = {UNFAMILIAR: find_images([folder / "ood-cifar100"])[:UNFAMILIAR_IMAGES]}
     result = uq.compare(net, train, val, ood, methods=arguments.methods, preprocessing=PREPROCESSING)
     (results / "compare.json").write_text(json.dumps(result))
     uq.write_report(result, results / "report.html", result.model, val)
-    for header, rows, _ in tables_of(result):
-        print_table(header, rows)
-        print()
-    print(result["verdict"], end="\n\n")
+    print_ranking(result)
     rows = source_rows(reader, net, val, test) | score_rows(result["winner"], result.model, test)
     print_table(*scores_table(rows, "")[:2])
 
