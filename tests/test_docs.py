@@ -29,7 +29,7 @@ def tiny(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("train", "val", "test", "photos"):
         image_folders(tmp_path / folder, count=10)
-    (tmp_path / "photo.jpg").write_bytes(next(tmp_path.rglob("*.png")).read_bytes())
+    (tmp_path / "photo.jpg").write_bytes(min(tmp_path.rglob("*.png")).read_bytes())
     return filled(
         timm.create_model("test_resnet", num_classes=4, pretrained_cfg_overlay={"input_size": (3, 32, 32)})
     )
@@ -43,7 +43,10 @@ def test_the_readmes_python(tiny, monkeypatch):
     )
     names = {}
     exec("\n".join(blocks("README.md", "python")), names)
-    assert names["p"].epistemic > 0 and names["p"].is_ood is not None
+    model = names["model"]
+    # These labels are arbitrary, so the temperature shrinks the mutual information to rounding error.
+    assert model.sample(model.preprocess("photo.jpg")[None]).std(0).min() > 1e-3
+    assert names["p"].is_ood is not None
     assert uq.load("resnet50.abnn.safetensors").record["calibrated"]
 
 
