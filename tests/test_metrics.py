@@ -78,6 +78,7 @@ def test_weights_count_as_repeated_draws():
     torch.testing.assert_close((weighted.probs, weighted.epistemic), (repeated.probs, repeated.epistemic))
 
 
+@pytest.mark.filterwarnings("error::uqconvert.UQWarning")
 def test_the_temperature_that_made_the_labels_is_found():
     logits, labels = example(0, size=5000)
     task = Classification()
@@ -90,6 +91,23 @@ def test_no_temperature_is_fitted_to_data_without_errors():
     with pytest.warns(uq.UQWarning, match="no errors"):
         task.calibrate([([Draws(logits[None])], logits.argmax(1))])
     assert task.temperature == 1
+
+
+@pytest.mark.filterwarnings("error::uqconvert.UQWarning")
+@pytest.mark.parametrize("kind", [Classification, Binary, Segmentation])
+@pytest.mark.parametrize("mistake", ["class order", "row order"])
+def test_labels_that_do_not_belong_to_the_model_are_reported(kind, mistake):
+    classes = 2 if kind is Binary else 4
+    logits, labels = example(0, size=1000, classes=classes)
+    if kind is Binary:
+        logits = logits.diff(dim=1)
+    if kind is Segmentation:
+        logits, labels = logits.view(-1, 2, 2, classes).movedim(-1, 1), labels.view(-1, 2, 2)
+    wrong = (labels + 1) % classes if mistake == "class order" else labels.roll(1, 0)
+    task, draws = kind(outputs=logits.shape[1]), [Draws(logits[None])]
+    task.calibrate([(draws, labels)])
+    with pytest.warns(uq.UQWarning, match="barely better than a guess"):
+        task.calibrate([(draws, wrong)])
 
 
 def test_miou_ignores_unlabelled_pixels():

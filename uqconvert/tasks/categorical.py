@@ -20,6 +20,8 @@ from uqconvert.tasks.search import minimise_positive
 
 IGNORED = -100
 _TEMPERATURES = (0.05, 50.0)
+# An NLL above this share of a uniform guess's means that the outputs say next to nothing about the labels.
+_NEAR_GUESSING = 0.98
 
 
 def widened(outputs: Tensor) -> Tensor:
@@ -216,6 +218,13 @@ class Categorical(Task):
         self.temperature = min(
             (1.0, self.temperature, best), key=lambda temperature: measured(temperature, "nll")
         )
+        classes = self.logits(held[0][0][0].outputs).shape[2]
+        if not quiet and measured(self.temperature, "nll") > _NEAR_GUESSING * math.log(classes):
+            warn(
+                "The model is barely better than a guess on the validation data, so the temperature fitted to it "
+                "may flatten every prediction. Check the labels, their class order and the preprocessing, and "
+                "calibrate again."
+            )
 
     def unfamiliarity(self, prediction: Prediction) -> Tensor:
         return prediction.entropy.reshape(len(prediction.entropy), -1).mean(1)
