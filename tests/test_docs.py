@@ -41,12 +41,15 @@ def test_the_readmes_python(tiny, monkeypatch):
         "create_model",
         lambda *_, make=timm.create_model, **o: tiny if o.get("pretrained") else make(*_, **o),
     )
+    # On arbitrary labels the temperature would shrink the mutual information to rounding error, so most of
+    # the validation images get the class that this network favours.
+    for number, image in enumerate(sorted(Path("val").glob("[bcd]/[0-6].png"))):
+        image.rename(f"val/a/moved-{number}.png")
     names = {}
     exec("\n".join(blocks("README.md", "python")), names)
     model = names["model"]
-    # These labels are arbitrary, so the temperature shrinks the mutual information to rounding error.
     assert model.sample(model.preprocess("photo.jpg")[None]).std(0).min() > 1e-3
-    assert names["p"].is_ood is not None
+    assert names["p"].epistemic > 0 and names["p"].is_ood is not None
     assert uq.load("resnet50.abnn.safetensors").record["calibrated"]
 
 
