@@ -215,11 +215,10 @@ class Categorical(Task):
             self.temperature = 1.0
             return
         best = minimise_positive(lambda temperature: measured(temperature, "nll"), *_TEMPERATURES)
-        self.temperature = min(
-            (1.0, self.temperature, best), key=lambda temperature: measured(temperature, "nll")
-        )
-        classes = self.logits(held[0][0][0].outputs).shape[2]
-        if not quiet and measured(self.temperature, "nll") > _NEAR_GUESSING * math.log(classes):
+        losses = {temperature: measured(temperature, "nll") for temperature in (1.0, self.temperature, best)}
+        self.temperature = min(losses, key=losses.__getitem__)
+        classes = self.logits(held[0][0][0].outputs[:1, :1]).shape[2]
+        if not quiet and losses[self.temperature] > _NEAR_GUESSING * math.log(classes):
             warn(
                 "The model is barely better than a guess on the validation data, so the temperature fitted to it "
                 "may flatten every prediction. Check the labels, their class order and the preprocessing, and "
