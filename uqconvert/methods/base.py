@@ -69,6 +69,11 @@ class Handle:
         return None
 
 
+def title_of(name: str, views: bool) -> str:
+    """The name beside scores. Views often give more than the method does, so it must not take their credit."""
+    return name + " + views" * views
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method(ABC):
     """The options of a method, and its steps: `plan`, `build`, `prepare`, `fit`, `tune`.
@@ -99,8 +104,7 @@ class Method(ABC):
 
     @property
     def title(self) -> str:
-        """The name beside scores. Views often give more than the method does, so it must not take their credit."""
-        return self.name + " + views" * self.views
+        return title_of(self.name, self.views)
 
     def first_module(self, survey: Survey) -> str:
         return self.start or ("all" if self.include else self.default_start)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from uqconvert.methods.base import title_of
+
 _COLUMNS = {
     "miou": ("mIoU", "{:.2%}"),
     "accuracy": ("Accuracy", "{:.2%}"),
@@ -38,7 +40,7 @@ class Table(NamedTuple):
 
 
 def model_name(evaluation: Mapping[str, Any]) -> str:
-    return evaluation["method"] + " + views" * evaluation["views"]
+    return title_of(evaluation["method"], evaluation["views"])
 
 
 def rows_of(result: Mapping[str, Any]) -> list[dict[str, Any]]:
