@@ -1,5 +1,6 @@
 """The files in tests/saved, which every later version must load. Run this to add those of a new method."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -9,6 +10,22 @@ from networks import batch, filled, small_cnn
 import uqconvert as uq
 
 FOLDER, SHAPE = Path(__file__).with_name("saved"), (3, 8, 8)
+CHECKSUMS = FOLDER / "SHA256SUMS"
+
+
+def checksums():
+    paths = sorted(path for path in FOLDER.rglob("*") if path.suffix in (".safetensors", ".json"))
+    return {p.relative_to(FOLDER).as_posix(): hashlib.sha256(p.read_bytes()).hexdigest() for p in paths}
+
+
+def recorded_checksums():
+    return {name: digest for digest, name in map(str.split, CHECKSUMS.read_text().splitlines())}
+
+
+def add_checksums():
+    """Only those of new files, so that one that was rewritten still fails its test."""
+    digests = checksums() | recorded_checksums()
+    CHECKSUMS.write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items())))
 
 
 def figures(model):
@@ -38,3 +55,4 @@ if __name__ == "__main__":
         if not (path := FOLDER / f"{name}.safetensors").exists():
             uq.save(model, path)
             path.with_suffix(".json").write_text(json.dumps(figures(model)) + "\n")
+    add_checksums()
