@@ -2,14 +2,17 @@
 
 import dataclasses
 import difflib
-import math
+import functools
 import numbers
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Annotated, Any
 
 from uqconvert.errors import UQError
+
+_BOUNDS = {"at_least": "ge", "above": "gt", "at_most": "le", "below": "lt"}
 
 
 def option(default: Any, help: str, **bounds: float) -> Any:
@@ -40,29 +43,31 @@ def check_options(instance: Any) -> None:
 
 
 def check_range(name: str, value: float, **bounds: float) -> None:
-    tests = {"at_least": float.__ge__, "above": float.__gt__, "at_most": float.__le__, "below": float.__lt__}
-    if not math.isfinite(value) or not all(
-        tests[kind](float(value), float(bound)) for kind, bound in bounds.items()
-    ):
+    limits = {_BOUNDS[kind]: bound for kind, bound in bounds.items()}
+    try:
+        _adapter(float, allow_inf_nan=False, **limits).validate_python([value * 1.0])  # True counts as 1.
+    except (ValueError, TypeError, OverflowError) as error:
         wanted = " and ".join(f"{kind.replace('_', ' ')} {bound:g}" for kind, bound in bounds.items())
-        raise UQError(f"{name}={value} is out of range.", f"It must be {wanted or 'finite'}.")
+        raise UQError(f"{name}={value} is out of range.", f"It must be {wanted or 'finite'}.") from error
 
 
 def _plain(name: str, value: Any, hint: Any) -> Any:
     kinds = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
     for kind in kinds:
-        if typing.get_origin(kind) is Literal:
-            if value in typing.get_args(kind):
-                return value
-        elif typing.get_origin(kind) is tuple:
+        if typing.get_origin(kind) is tuple:
             items = () if value is None else value if isinstance(value, tuple | list) else (value,)
             return tuple(_plain(name, item, typing.get_args(kind)[0]) for item in items)
-        elif kind in (int, float):
-            if isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(
-                value, bool
-            ):
-                return kind(value)
-        elif isinstance(value, kind):
-            return value
+        numpy_int = kind is int and isinstance(value, numbers.Integral) and not isinstance(value, int)
+        with suppress(ValueError):
+            return _adapter(kind).validate_python([int(value) if numpy_int else value])[0]
     wanted = [repr(choice) for kind in kinds for choice in typing.get_args(kind)] or [kinds[0].__name__]
     raise UQError(f"{name}={value!r} is not valid.", f"Use {' or '.join(wanted)}.")
+
+
+@functools.cache
+def _adapter(kind: Any, **limits: Any) -> Any:
+    """It checks a list, because pydantic takes no configuration for a bare dataclass."""
+    from pydantic import Field, TypeAdapter  # Here, so that `uqconvert --help` does not wait for it.
+
+    checked: Any = list[Annotated[kind, Field(**limits)]]
+    return TypeAdapter(checked, config={"strict": True, "arbitrary_types_allowed": True})
