@@ -12,6 +12,7 @@ from uqconvert.data.images import is_image_name
 from uqconvert.data.names import listing, plain, split_named
 from uqconvert.data.tables import Table, with_header
 from uqconvert.errors import UQError
+from uqconvert.messages import warn
 
 _LABEL_HEADERS = ("label", "labels", "class", "classes", "class name", "target", "category", "tags", "y")
 _PATH_HEADERS = ("path", "file", "filename", "file name", "filepath", "image", "image path", "img")
@@ -107,6 +108,8 @@ def multiple_labels(table: Table, columns: Sequence[str]) -> tuple[list[str], np
             raise UQError(f"{place} is neither 0 nor 1.", "Name the label columns with --target.")
         return list(columns), flags
     texts = table.texts(columns[0], allow_empty=True)
+    if not any(texts):
+        warn(f"Column {columns[0]!r} of {table.source} is empty, so these rows count as having no class.")
     separator = "[;|,]" if any(re.search("[;|,]", text) for text in texts) else r"\s"
     rows = [[name for part in re.split(separator, text) if (name := part.strip(" []'\""))] for text in texts]
     spelling = _one_spelling([name for row in rows for name in row])
