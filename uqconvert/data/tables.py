@@ -11,14 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from uqconvert.data.images import IMAGE_SUFFIXES
 from uqconvert.data.names import listing, plain
 from uqconvert.data.text import read_text
 from uqconvert.errors import UQError, brief
 from uqconvert.messages import note
 
 # A tie goes to the earlier one: commas and spaces also occur inside cells.
-_DELIMITERS = ("\t", ";", "|", ",", " ")
+_DELIMITERS = "\t;|, "
 _SAMPLE_ROWS = 200
+_QUOTED = re.compile(r"""(?<!\w)"[^"]*"|["']""")
+# Rows may be padded or cut short, and csv.Sniffer wants the same count of delimiters in each.
+_REPEATED = re.compile(r" (?= )|([\t;|,])(?=.*?\1)")
+_IMAGE = f"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_EDGE_OF_IMAGE_CELL = re.compile(rf"(?m){_IMAGE} *[\t;|, ]|[\t;|,][^\t;|,\n]*{_IMAGE}$")
 _ROW_INDEX_HEADER = re.compile(r"(Unnamed: \d+)?")
 _ACCOUNTING_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")
 _TO_ASCII = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ") | {
@@ -128,7 +134,7 @@ def read_grid(path: Path) -> Table:
         raise UQError(f"{path} is empty.", "Give a CSV file with a header and rows.")
     declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
     text = text[declared.end() - 1 :] if declared else text
-    delimiter = declared[1] if declared else max(_DELIMITERS, key=lambda each: _regularity(text, each))
+    delimiter = declared[1] if declared else _delimiter(text)
     cells = _split(text, delimiter, path).fillna("").apply(lambda column: column.str.strip())
     cells.index += 1
     filled = cells != ""
@@ -176,18 +182,18 @@ def _header_position(grid: Table, expected: Sequence[str]) -> int:
     return full[0]
 
 
-def _regularity(text: str, delimiter: str) -> float:
-    """The share of the first rows that this delimiter cuts into the same number of cells."""
-    lines = [line.strip(" ") for line in text.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS] if line.strip()]
+def _delimiter(text: str) -> str:
+    """Sniff the rows well below any title, leaving out quoted cells and an image's list of labels."""
+    head = _QUOTED.sub("x", "\n".join(text.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS]))
+    rows = [row.strip(" ") for row in head.split("\n") if re.search(r"\w", row)]
+    sample = "\n".join(rows[len(rows) * 2 // 3 :])
+    sample = "\n".join(_EDGE_OF_IMAGE_CELL.findall(sample)) or sample
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     try:
-        widths = [len(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
-    except csv.Error:
-        return 0.0
-    counts = Counter(width for width in widths if width > 1)
-    share = max(counts.values(), default=0) / max(len(widths), 1)
-    if delimiter == " ":  # Titles and names contain spaces, so these must be far more regular to win.
-        return share - 0.5
-    return share
+        return sniffer.sniff(_REPEATED.sub("", sample), _DELIMITERS).delimiter
+    except csv.Error:  # A single column has no delimiter.
+        return ","
 
 
 def _split(text: str, delimiter: str, path: Path) -> Any:
