@@ -19,10 +19,9 @@ from torch.nn import functional as F
 
 import uqconvert as uq
 from uqconvert.evaluation.anomalies import open_with_anomalies
-from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for
-from uqconvert.evaluation.results import ANOMALOUS_PIXELS, score, without_nan
-from uqconvert.methods.source import source_model
+from uqconvert.evaluation.scored import ANOMALOUS_PIXELS, score
+from uqconvert.fitting.calibrating import calibrate_task
 
 CLASSES, ANOMALIES = 9, (9, 10)
 METHODS = ("abnn", "tradi", "mc-dropout", "batch-ensemble", "lp-bnn", "ensemble")
@@ -66,7 +65,7 @@ def relabelled(data: Path, folder: Path) -> Path:
 
 
 def scores(model: uq.UncertainModel, folder: Path) -> dict[str, Any]:
-    return without_nan(score(model, open_with_anomalies(model, folder / "test"), {}, ANOMALIES).to_json())
+    return score(model, open_with_anomalies(model, folder / "test"), {}, ANOMALIES).scores().to_json()
 
 
 def cells(name: str, result: dict[str, Any]) -> list[str]:
@@ -101,9 +100,9 @@ def main() -> None:
     train, val = (open_for(reader, folder / split) for split in ("train", "val"))
     net = trained(net, lambda: train, folder / "segmenter.pt", epochs=10, batch_size=BATCH_SIZE, lr=3e-3)
     if "source + temperature" not in results.read():
-        source = source_model(uq.convert(net, "mc-dropout", **settings), net)
+        source = uq.convert(net, "source", **settings)
         results.add("source", **scores(source, folder))
-        fit_task(source, val)
+        calibrate_task(source, val)
         results.add("source + temperature", **scores(source, folder))
     for method in arguments.methods:
         if method not in results.read():

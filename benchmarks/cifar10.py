@@ -18,12 +18,11 @@ from common import Results, median_seconds
 from torch import nn
 
 import uqconvert as uq
-from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for, open_unlabelled
-from uqconvert.evaluation.results import ood_scores
+from uqconvert.evaluation.scored import separation
 from uqconvert.evaluation.scoring import measure
 from uqconvert.files.sources import load_source
-from uqconvert.methods.source import source_model
+from uqconvert.fitting.calibrating import calibrate_task
 
 PREPROCESSING = {"input_size": 32, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -55,18 +54,14 @@ def scores(model: uq.UncertainModel, data: Path, split: str, shifted: bool) -> d
     raw, calibrated = measure(
         model, open_for(model, data / "cifar10" / split), [model.task.uncalibrated(), model.task]
     )
-    result = {
-        "raw": model.task.summarise(raw),
-        "calibrated": model.task.summarise(calibrated),
-    }
+    result: dict[str, Any] = {"raw": raw.summary(), "calibrated": calibrated.summary()}
     if split == "test":
         if shifted:
-            result["jpeg"] = model.task.summarise(
-                measure(model, open_for(model, data / "cifar10/test-jpeg"))[0]
-            )
-        result["ood"] = ood_scores(
-            calibrated, measure(model, open_unlabelled(model, data / "cifar10/ood-cifar100"))[0]
-        )
+            result["jpeg"] = measure(model, open_for(model, data / "cifar10/test-jpeg"))[0].summary()
+        other = measure(model, open_unlabelled(model, data / "cifar10/ood-cifar100"))[0].uncertainties()
+        result["ood"] = {
+            name: separation(own, other[name]).to_json() for name, own in calibrated.uncertainties().items()
+        }
     return result
 
 
@@ -80,10 +75,8 @@ def cost(model: uq.UncertainModel, source: nn.Module) -> float:
 
 def source_scores(data: Path, split: str, views: bool) -> dict[str, Any]:
     net = checkpoint(data)
-    source = source_model(uq.convert(net, "abnn", preprocessing=PREPROCESSING), net)
-    assert source is not None
-    source.method = replace(source.method, views=views)
-    fit_task(source, open_for(source, data / "cifar10/val"))
+    source = uq.convert(net, "source", preprocessing=PREPROCESSING, views=views)
+    calibrate_task(source, open_for(source, data / "cifar10/val"))
     return scores(source, data, split, shifted=True)
 
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
-from uqconvert.evaluation.calibration import choose_noise
+from uqconvert.evaluation.tuning import choose_noise
+from uqconvert.extend import Method, Setup, register_method
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import tensor_at
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.sampler import NetworkSampler, Sampler
-from uqconvert.methods.base import Method, Setup
+from uqconvert.model import UncertainModel
 
 
 class Jitter(Variation):
@@ -33,6 +33,7 @@ class Jitter(Variation):
         return {name: w + self.scale * w.std() * draw.normal(name, w.shape, w) for name, w in weights.items()}
 
 
+@register_method
 @dataclass(frozen=True, kw_only=True)
 class WeightNoise(Method):
     """The control: Gaussian noise on every weight, with no training."""

@@ -15,10 +15,9 @@ import torch
 from common import Results, print_table
 
 import uqconvert as uq
-from uqconvert.evaluation.calibration import fit_task
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.scoring import measure
-from uqconvert.methods.source import source_model
+from uqconvert.fitting.calibrating import calibrate_task
 
 # So little noise that the draws differ by rounding alone.
 NO_NOISE, IMAGES_FOR_ROUNDING = 1e-5, 32
@@ -35,21 +34,21 @@ def run_command(folder: Path, results: Results) -> None:
 
 def scored(model: uq.UncertainModel, data: Any, precision: str) -> dict[str, Any]:
     measures = measure(model, data, precision=precision)[0]
-    return model.task.summarise(measures) | {"each": measures["epistemic"].tolist()}
+    return measures.summary() | {"each": measures.epistemic.tolist()}
 
 
 def with_temperature(source: uq.UncertainModel, data: Any) -> dict[str, Any]:
     """There is no validation set, so each half is scored with the other half's temperature."""
     halves, measures = data.hold_out(0.5, seed=0), []
     for fitted, other in (halves, halves[::-1]):
-        fit_task(source, fitted)
+        calibrate_task(source, fitted)
         measures.append(measure(source, other)[0])
-    return source.task.summarise({name: torch.cat([each[name] for each in measures]) for name in measures[0]})
+    return measures[0].joined(measures).summary()
 
 
 def score_all(data: Path, file: Path, results: Results) -> None:
     model = uq.load(file)
-    images, source = open_for(model, data / "imagenet-sample", "test"), source_model(model)
+    images, source = open_for(model, data / "imagenet-sample", "test"), model.source_model()
     few, still = (
         images.take(range(IMAGES_FOR_ROUNDING)),
         uq.convert(model.source_net(), "abnn", alpha=NO_NOISE),

@@ -95,7 +95,7 @@ def fidelity(each: Subject, placement: str, arguments: argparse.Namespace) -> li
     x = images(model, each.folder, arguments.images, arguments.tune)
     name = f"{each.name}-{placement}-{len(x)}{'-tune' * arguments.tune}.pt".replace(", ", "-")
     draws = reference(each, placement, x, arguments.results / "moments" / name)
-    information, sampled = model.predict(x).epistemic, model.task.combine([Draws(draws)]).epistemic
+    information, sampled = model.predict(x).epistemic, model.task.likelihood.combine([Draws(draws)]).epistemic
     cells = [each.name, placement, str(len(x)), *against(variance_of(model, x), draws)]
     cells += [f"{information.mean() / sampled.mean():.2f}", rank_correlation(information, sampled)]
     model.sampler.corrections.factors.fill_(1)

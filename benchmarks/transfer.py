@@ -5,7 +5,6 @@ DATA holds cifar10/{train,val,test,ood-cifar100}. The winner is then scored on t
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,12 @@ from common import print_table
 from sources import trained
 
 import uqconvert as uq
-from uqconvert.comparison.contest import ORDER
+from uqconvert.comparison import ORDER
 from uqconvert.data.base import Data
 from uqconvert.data.images import find_images
-from uqconvert.evaluation.calibration import fit_task
+from uqconvert.evaluation.evaluating import score_rows
 from uqconvert.evaluation.opening import open_for
-from uqconvert.evaluation.summary import score_rows
-from uqconvert.methods.source import source_model
+from uqconvert.fitting.calibrating import calibrate_task
 from uqconvert.report.tables import scores_table
 
 PREPROCESSING = {"input_size": 64, "crop_pct": 1.0}
@@ -30,11 +28,11 @@ UNFAMILIAR = "CIFAR-100"
 
 
 def source_rows(reader: uq.UncertainModel, net: torch.nn.Module, val: Data, test: Data) -> dict[str, Any]:
-    source, rows = source_model(reader, net), {}
+    rows = {}
     for views in (False, True):
-        source.method = replace(source.method, views=views)
-        fit_task(source, val.hold_out(0.5, seed=0)[0])
-        rows |= score_rows(source.method.title, source, test)
+        source = reader.source_model(net).with_views(views)
+        calibrate_task(source, val.hold_out(0.5, seed=0)[0])
+        rows |= score_rows(source, test)
     return rows
 
 
@@ -92,7 +90,7 @@ def main() -> None:
     (results / "compare.json").write_text(json.dumps(result))
     uq.write_report(result, results / "report.html", result.model, val)
     print_ranking(result)
-    rows = source_rows(reader, net, val, test) | score_rows(result["winner"], result.model, test)
+    rows = source_rows(reader, net, val, test) | score_rows(result.model, test)
     print_table(*scores_table(rows, "")[:2])
 
 

@@ -71,7 +71,7 @@ def own_dropout():
 def scores(model):
     x, y = labelled(filled(TinyResNet()), SHAPE, 21)
     sources = {"tensors": (x, y), "loader": DataLoader(TensorDataset(x, y), 4), "one": (x[:1], y[:1])}
-    return {name: measure(model, open_for(model, data))[0] for name, data in sources.items()}
+    return {name: vars(measure(model, open_for(model, data))[0]) for name, data in sources.items()}
 
 
 def results(folder):

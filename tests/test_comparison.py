@@ -12,7 +12,7 @@ from matplotlib.text import Text
 from networks import TinyResNet, batch, filled, mlp
 
 import uqconvert as uq
-from uqconvert.comparison.contest import ORDER
+from uqconvert.comparison import ORDER
 from uqconvert.methods import METHODS
 
 NET = filled(mlp())
@@ -133,7 +133,7 @@ def test_the_losers_are_freed_as_it_goes(monkeypatch):
         weights.append(weakref.ref(next((model := uq.convert(*args, **options)).parameters())))
         return model
 
-    monkeypatch.setattr("uqconvert.comparison.contest.convert", watching)
+    monkeypatch.setattr("uqconvert.comparison.convert", watching)
     gc.disable()
     try:
         compared(methods=["mc-dropout", "abnn", "vi", "batch-ensemble"])

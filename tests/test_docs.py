@@ -2,16 +2,13 @@
 
 import re
 import shlex
-import sys
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 import timm
 import torch
 from commands import image_folders, run
-from networks import TinyResNet, batch, filled, labelled
-from torch.testing import assert_close
+from networks import filled
 
 import uqconvert as uq
 
@@ -67,19 +64,6 @@ def test_the_readmes_commands(tiny, capsys):
     for command in commands:
         status, _, errors = run(capsys, *command, *smaller.get(command[0], []))
         assert status == 0, errors
-
-
-def test_a_method_from_outside_the_package(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "drop_connect", module := ModuleType("drop_connect"))
-    exec(blocks("docs/architecture.md", "python")[-1], vars(module))
-    net, x = filled(TinyResNet()), batch((3, 8, 8))
-    model = uq.convert(net, "drop-connect", example_input=x, p=0.1)
-    uq.calibrate(uq.finetune(model, data := labelled(net, (3, 8, 8)), 1, progress=False), data)
-    uq.save(model, tmp_path / "model.safetensors")
-    loaded = uq.load(tmp_path / "model.safetensors", base=TinyResNet())
-    assert loaded.method.p == 0.1 and loaded.predict(x).epistemic.min() > 0
-    assert_close(loaded.sample(x), model.sample(x, fast=False), atol=1e-4, rtol=1e-4)
-    uq.export(model, tmp_path / "model.pt2", samples=2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

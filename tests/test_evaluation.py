@@ -10,6 +10,7 @@ from sklearn import metrics as reference
 
 import uqconvert as uq
 from uqconvert.evaluation.bootstrap import paired_differences
+from uqconvert.tasks.regression.scorer import RegressionMeasures
 
 
 @settings(max_examples=20, derandomize=True, deadline=None, database=None)
@@ -36,14 +37,12 @@ def test_equal_mass_bins():
 
 def test_the_bootstrap_is_paired_and_resamples_whole_examples():
     base, gaps = 10 * batch((), 400, seed=1), 0.5 + batch((), 400, seed=2)
-    first, second = (
-        {"example": torch.arange(400).repeat(5), "loss": each.repeat(5)} for each in (base + gaps, base)
-    )
-    found = paired_differences(
-        [first], [second], [lambda measures: {"loss": measures["loss"].mean().item()}] * 2
-    )["loss"]
-    assert found["difference"] == pytest.approx(gaps.mean().item(), abs=1e-5)
-    assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * gaps.std().item() / 20, rel=0.2)
+    rows = {"example": torch.arange(400).repeat(5), "variance": torch.zeros(2000)}
+    first, second = (RegressionMeasures(epistemic=each.repeat(5), **rows) for each in (base + gaps, base))
+    scores = [lambda counts, each=each: each.resampled(counts).summary() for each in (first, second)]
+    found = paired_differences(*scores, [400])["epistemic"]
+    assert found.difference == pytest.approx(gaps.mean().item(), abs=1e-5)
+    assert found.high - found.low == pytest.approx(2 * 1.96 * gaps.std().item() / 20, rel=0.2)
 
 
 def test_evaluate_agrees_with_the_predictions():

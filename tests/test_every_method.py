@@ -90,6 +90,10 @@ def test_an_input_does_not_depend_on_its_batch(run):
 
 def test_the_fast_path_agrees_with_the_plain_one(run):
     assert_close(run.model.sample(run.x, seed=1), run.model.sample(run.x, seed=1, fast=False), **CLOSE)
+    if run.case.method == "moments":
+        assert any(fast for _, fast, *_ in run.model.sampler.programs.built)
+    else:
+        assert run.model.sampler.runner.paths() == {"fused"}
 
 
 def test_the_model_is_a_drop_in(run):

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 
 import networks
 import onnx
@@ -45,7 +46,7 @@ def test_every_method_matches_in_onnxruntime(case, tmp_path):
         with torch.no_grad():
             for values in model.sampler.variations[0].values:
                 values[1:] *= 1.5
-    model.task.temperature = 1.7
+    model.task = replace(model.task, temperature=1.7)
     check(model, tmp_path / "model.onnx", (3, 8, 8), samples=3, seed=4)
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import uqconvert as uq
 from uqconvert.graph.inputs import Inputs
-from uqconvert.inference.model import UncertainModel
+from uqconvert.model import UncertainModel
 from uqconvert.training.synthesis import synthesise
 
 NET = filled(mlp())

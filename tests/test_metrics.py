@@ -8,7 +8,9 @@ from sklearn import metrics as reference
 
 import uqconvert as uq
 from uqconvert.tasks.classes import Binary, Classification, Segmentation
-from uqconvert.tasks.prediction import Draws
+from uqconvert.tasks.classes.likelihoods import IGNORED, Categorical
+from uqconvert.tasks.classes.scorers import ClassScorer
+from uqconvert.tasks.prediction import Draws, LabelledDraws
 
 quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
 
@@ -57,12 +59,12 @@ def test_logits_are_not_taken_for_probabilities():
 
 def test_huge_half_precision_logits_stay_finite():
     draws = torch.tensor([[[1e4, -1e4]], [[-1e4, 1e4]]]).half()
-    prediction = Classification().combine([Draws(draws)])
+    prediction = Classification().likelihood.combine([Draws(draws)])
     assert prediction.epistemic.item() == pytest.approx(math.log(2)) and prediction.disagreement.item() == 1
 
 
 def test_a_logit_of_zero_has_the_entropy_of_a_coin():
-    prediction = Binary().combine([Draws(torch.zeros(2, 3, 1))])
+    prediction = Binary().likelihood.combine([Draws(torch.zeros(2, 3, 1))])
     assert prediction.entropy.tolist() == pytest.approx([math.log(2)] * 3) and prediction.probs.shape == (
         3,
         1,
@@ -72,8 +74,8 @@ def test_a_logit_of_zero_has_the_entropy_of_a_coin():
 def test_weights_count_as_repeated_draws():
     a, b = example(0)[0][None], example(1)[0][None]
     weighted, repeated = (
-        Classification().combine([Draws(a, 2), Draws(b)]),
-        Classification().combine([Draws(torch.cat([a, a, b]))]),
+        Classification().likelihood.combine([Draws(a, 2), Draws(b)]),
+        Classification().likelihood.combine([Draws(torch.cat([a, a, b]))]),
     )
     torch.testing.assert_close((weighted.probs, weighted.epistemic), (repeated.probs, repeated.epistemic))
 
@@ -82,14 +84,14 @@ def test_weights_count_as_repeated_draws():
 def test_the_temperature_that_made_the_labels_is_found():
     logits, labels = example(0, size=5000)
     task = Classification()
-    task.calibrate([([Draws(logits[None])], labels)])
+    task = task.calibrated([LabelledDraws([Draws(logits[None])], labels)])
     assert task.temperature == pytest.approx(2, rel=0.08)
 
 
 def test_no_temperature_is_fitted_to_data_without_errors():
     logits, task = example(0)[0], Classification()
     with pytest.warns(uq.UQWarning, match="no errors"):
-        task.calibrate([([Draws(logits[None])], logits.argmax(1))])
+        task = task.calibrated([LabelledDraws([Draws(logits[None])], logits.argmax(1))])
     assert task.temperature == 1
 
 
@@ -105,9 +107,9 @@ def test_labels_that_do_not_belong_to_the_model_are_reported(kind, mistake):
         logits, labels = logits.view(-1, 2, 2, classes).movedim(-1, 1), labels.view(-1, 2, 2)
     wrong = (labels + 1) % classes if mistake == "class order" else labels.roll(1, 0)
     task, draws = kind(outputs=logits.shape[1]), [Draws(logits[None])]
-    task.calibrate([(draws, labels)])
+    task = task.calibrated([LabelledDraws(draws, labels)])
     with pytest.warns(uq.UQWarning, match="barely better than a guess"):
-        task.calibrate([(draws, wrong)])
+        task = task.calibrated([LabelledDraws(draws, wrong)])
 
 
 def test_miou_ignores_unlabelled_pixels():
@@ -117,7 +119,23 @@ def test_miou_ignores_unlabelled_pixels():
         torch.randint(4, (2, 9, 9), generator=generator),
     )
     task, kept = Segmentation(outputs=3, ignore_index=3), masks != 3
-    scores = task.summarise(task.measure(task.combine([Draws(logits)]), masks))
+    scores = task.measure([Draws(logits)], masks).summary()
     assert scores["miou"] == pytest.approx(
         reference.jaccard_score(masks[kept], logits[0].argmax(1)[kept], average="macro")
+    )
+
+
+def test_a_likelihood_knows_its_class_axis_and_its_mask():
+    logits, labels = example(0, size=60, classes=5)
+    logits, labels = logits.view(4, 15, 5), labels.view(4, 15).where(torch.arange(15) < 11, IGNORED)
+    likelihood = Categorical("sequence", class_axis=-1)
+    prediction, expected = (
+        likelihood.combine([Draws(logits[None])]),
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+    )
+    torch.testing.assert_close(
+        (prediction.probs, likelihood.loss(logits, labels)), (logits.softmax(-1), expected)
+    )
+    assert ClassScorer(likelihood).measure(prediction, labels).summary()["nll"] == pytest.approx(
+        expected.item()
     )

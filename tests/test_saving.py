@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import uqconvert as uq
+from uqconvert.files.manifest import signed
 
 X = batch((3, 32, 32), 2)
 
@@ -34,7 +35,13 @@ def edited(saved, folder, change):
     with safe_open(saved[0], "pt") as file:
         manifest = json.loads(file.metadata()["uqconvert"])
     change(manifest)
-    save_file(load_file(saved[0]), folder / "edited.safetensors", {"uqconvert": json.dumps(manifest)})
+    tensors = load_file(saved[0])
+    # With a right checksum, as a hostile file would have.
+    save_file(
+        tensors,
+        folder / "edited.safetensors",
+        {"uqconvert": signed(json.loads(json.dumps(manifest)), tensors)},
+    )
     return folder / "edited.safetensors"
 
 

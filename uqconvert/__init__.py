@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from uqconvert.errors import UQError, UQWarning
 from uqconvert.methods import METHODS
+from uqconvert.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from uqconvert import metrics
-    from uqconvert.comparison.contest import compare
-    from uqconvert.comparison.with_source import evaluate
+    from uqconvert.comparison import compare
     from uqconvert.conversion import convert
-    from uqconvert.evaluation.calibration import calibrate
+    from uqconvert.evaluation.evaluating import evaluate
     from uqconvert.exporting import export
     from uqconvert.files.saving import load, save
-    from uqconvert.inference.model import UncertainModel
+    from uqconvert.fitting.calibrating import calibrate
+    from uqconvert.fitting.finetuning import finetune
+    from uqconvert.model import UncertainModel
     from uqconvert.report import plots
     from uqconvert.report.page import write_report
     from uqconvert.tasks.prediction import Prediction
-    from uqconvert.training.finetuning import finetune
 
-__version__ = "0.1.0"
 __all__ = [
     "Prediction",
     "UQError",
@@ -43,14 +43,14 @@ __all__ += [entry.class_name for entry in METHODS.values()]
 # Names load on first use, so that `uqconvert --help` does not wait for torch.
 _MODULES = {
     "Prediction": "uqconvert.tasks.prediction",
-    "UncertainModel": "uqconvert.inference.model",
-    "calibrate": "uqconvert.evaluation.calibration",
+    "UncertainModel": "uqconvert.model",
+    "calibrate": "uqconvert.fitting.calibrating",
     "convert": "uqconvert.conversion",
-    "compare": "uqconvert.comparison.contest",
-    "evaluate": "uqconvert.comparison.with_source",
+    "compare": "uqconvert.comparison",
+    "evaluate": "uqconvert.evaluation.evaluating",
     "export": "uqconvert.exporting",
     "write_report": "uqconvert.report.page",
-    "finetune": "uqconvert.training.finetuning",
+    "finetune": "uqconvert.fitting.finetuning",
     "load": "uqconvert.files.saving",
     "save": "uqconvert.files.saving",
 } | {entry.class_name: entry.module for entry in METHODS.values()}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from uqconvert.errors import UQError, brief
+from uqconvert.errors import FallbackError, UQError, brief
 
 
 def _new_sibling(path: Path) -> Path:
@@ -32,15 +32,15 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` once it is safely on disk."""
     path = path.resolve() if path.is_symlink() else path
     temporary = _new_sibling(path)
-    # What the umask allows. A library that writes through its own temporary file would leave 0600.
-    mode = temporary.stat().st_mode
+    # The old file's, or what the umask allows. A library that writes through its own temporary file would leave 0600.
+    mode = (path if path.exists() else temporary).stat().st_mode
     try:
         yield temporary
-        temporary.chmod(mode)
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
+        temporary.chmod(mode)
         temporary.replace(path)
-    except UQError:
+    except (UQError, FallbackError):
         raise
     except Exception as error:  # Each library reports a full disk by its own class.
         raise UQError(

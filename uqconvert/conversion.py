@@ -1,6 +1,5 @@
 """`convert`: survey a copy of the network, make a plan, apply it, and verify the result."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,21 +10,24 @@ from torch import nn
 
 from uqconvert.architectures import data_config, describe_network, known_class_names
 from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing, resolve_preprocessing
+from uqconvert.data.targets import Masks
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.copying import unwrapped, working_copy
-from uqconvert.graph.examples import guess_example, random_batch
+from uqconvert.graph.examples import guess_example
 from uqconvert.graph.heads import resize_head
 from uqconvert.graph.inputs import Inputs, main_output
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import region
 from uqconvert.graph.rewriting import first_weight, module_at
 from uqconvert.graph.survey import Survey, survey
-from uqconvert.inference.model import Origin, UncertainModel
 from uqconvert.inference.noise import seeded_construction
 from uqconvert.inference.probe import Probe, digest
 from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.state import Fit, Origin, Schema, State
+from uqconvert.method import Method, Setup
 from uqconvert.methods import method_class
-from uqconvert.methods.base import Composition, Method, Setup
+from uqconvert.methods.shared.composite import CompositeMethod, Composition
+from uqconvert.model import UncertainModel
 from uqconvert.options import check_names, check_range, options_of
 from uqconvert.tasks import Task, task_class
 from uqconvert.verification import check_conversion, check_source
@@ -58,7 +60,7 @@ def convert(
     convert_part = partial(convert, **common, num_classes=num_classes, seed=seed, **task_options)
     sources: list[Any] = list(net) if isinstance(net, list | tuple) else [net]
     with seeded_construction(seed):
-        if composition := method.gather(sources, convert_part):
+        if isinstance(method, CompositeMethod) and (composition := method.gather(sources, convert_part)):
             if task not in (None, own := composition.parts[0].task.name):
                 raise UQError(f"The converted model is for {own}, not {task}.", "Leave the task out.")
             return _composed(method, composition, example_input)
@@ -82,9 +84,7 @@ def survey_source(
     if example_input is not None:
         example = Inputs.of(example_input).map(lambda tensor: tensor.detach().clone())
     elif resolved is not None:
-        example = random_batch(
-            *resolved.input_size if isinstance(resolved, ImagePreprocessing) else [len(resolved.columns)]
-        )
+        example = Inputs.of(resolved.example())
     else:
         example = guess_example(net)
     weight = first_weight(net)
@@ -109,16 +109,16 @@ def _converted(
     class_names: Sequence[str] | None,
     num_classes: int | None,
 ) -> UncertainModel:
-    found, head = _with_head(found, task, num_classes)
+    found, task, head = _with_head(found, task, num_classes)
     names = _class_names(class_names, None if num_classes else known_class_names(source), task)
     origin = _origin(source, found, task, holds_source=num_classes is None)
-    if task.name == "segmentation" and isinstance(preprocessing, ImagePreprocessing):
+    if isinstance(task.reader, Masks) and isinstance(preprocessing, ImagePreprocessing):
         preprocessing = preprocessing.uncropped()
     plan = _plan(method, found, head)
     sampler = build_sampler(method, Setup(found.net, plan, task, found.example))
     plan = replace(plan, added_parameters=_count(sampler) - plan.source_parameters)
-    model = UncertainModel(sampler, method, task, plan, origin, preprocessing, names)
-    model.record["untrained_head"] = num_classes is not None
+    state = State(task, Schema(preprocessing, names), Fit(untrained_head=num_classes is not None))
+    model = UncertainModel(sampler, method, plan, origin, state)
     method.prepare(model)
     check_conversion(model, found.example, found.output)
     return model
@@ -131,24 +131,24 @@ def build_sampler(method: Method, setup: Setup) -> Sampler:
     return method.build(setup).eval()
 
 
-def _composed(method: Method, composition: Composition, example_input: Any) -> UncertainModel:
+def _composed(method: CompositeMethod, composition: Composition, example_input: Any) -> UncertainModel:
     first, parts = composition.parts[0], composition.parts
     plan = replace(composition.plan, method=method.name)
     if not method.views and any(part.method.views for part in parts):
         method = replace(method, views=True)
         plan = replace(plan, notes=(*plan.notes, "A model that it is made of uses views, so all of it does."))
-    sampler = method.compose(parts, plan)
-    model = UncertainModel(
-        sampler, method, copy.deepcopy(first.task), plan, first.origin, first.preprocessing, first.class_names
+    sampler, fit = (
+        method.compose(parts),
+        Fit(untrained_head=any(part.fitted.untrained_head for part in parts)),
     )
-    model.record["untrained_head"] = any(part.record.get("untrained_head") for part in parts)
+    model = UncertainModel(sampler, method, plan, first.origin, State(first.state.task, first.schema, fit))
     method.prepare_composed(model, example_input)
     if sampler.is_fitted():
         model.require_spread()
     return model
 
 
-def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Survey, Edit | None]:
+def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Survey, Task, Edit | None]:
     """Resize the last layer if the user or the task asks for it."""
     edit = None
     if num_classes is not None:
@@ -157,13 +157,14 @@ def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Surv
         resize_head(found.net, edit)
         found = _resurveyed(found, num_classes)
     check_source(found, task)
-    if width := task.head_width():
-        edit = _head_edit(found, "a wider head", width)
+    task = task.for_output(found.output)
+    if wider := task.wider_head:
+        edit = _head_edit(found, "a wider head", wider.width)
         old, new = resize_head(found.net, edit)
-        task.start_head(old, new)
-        found = _resurveyed(found, width)
-        task.check_head(new, partial(found.example.call, found.net))
-    return found, edit
+        wider.start(old, new)
+        found = _resurveyed(found, wider.width)
+        wider.check(new, partial(found.example.call, found.net))
+    return found, task, edit
 
 
 def _head_edit(found: Survey, action: str, outputs: int) -> Edit:
@@ -189,7 +190,7 @@ def _resurveyed(found: Survey, outputs: int) -> Survey:
 def _class_names(
     given: Sequence[str] | None, known: tuple[str, ...] | None, task: Task
 ) -> tuple[str, ...] | None:
-    classes = 2 if task.outputs == 1 and task.name in ("binary", "segmentation") else task.outputs
+    classes = task.reader.classes
     if given is None:
         return known if known is not None and len(known) == classes else None
     if len(given) != classes:
@@ -213,7 +214,7 @@ def _origin(source: nn.Module, found: Survey, task: Task, holds_source: bool) ->
             "Pass a real batch as example_input=, and leave checks of the input out of forward.",
         ) from error
     structured = not isinstance(full, torch.Tensor)
-    output = digest(task.point_estimate(main_output(full))) if holds_source else None
+    output = digest(task.likelihood.point_estimate(main_output(full))) if holds_source else None
     return Origin(describe_network(source), probe, output, structured)
 
 

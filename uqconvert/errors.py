@@ -14,6 +14,10 @@ class UQWarning(UserWarning):
     """The work went on, but the result may not be what the user wants."""
 
 
+class FallbackError(Exception):
+    """A fast path failed in strict mode, which the variable UQCONVERT_STRICT sets."""
+
+
 def brief(error: BaseException, limit: int = 200) -> str:
     """Another library's error as one short line, to quote inside ours."""
     lines = str(error).strip().splitlines()

@@ -1,13 +1,14 @@
 """Notes, warnings and progress. All of it goes to standard error."""
 
 import logging
+import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from uqconvert.errors import UQWarning
+from uqconvert.errors import FallbackError, UQWarning
 
 logger = logging.getLogger("uqconvert")
 _SECONDS_BETWEEN_PLAIN_LINES = 10.0
@@ -20,6 +21,15 @@ def note(text: str) -> None:
 
 def warn(text: str) -> None:
     warnings.warn(text, UQWarning, stacklevel=3)
+
+
+def warn_of_fallback(reason: str) -> None:
+    """In strict mode it is an error, so that no test compares the plain path with itself."""
+    if os.environ.get("UQCONVERT_STRICT"):
+        raise FallbackError(reason)
+    warn(
+        f"This model takes a slower path, with the same results, because {reason}. Please report it with the architecture."
+    )
 
 
 @contextmanager

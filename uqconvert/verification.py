@@ -7,10 +7,11 @@ from uqconvert.errors import UQError, brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.survey import Survey
 from uqconvert.inference.agreement import agree
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import NoiseLayer
 from uqconvert.messages import warn
+from uqconvert.model import UncertainModel
 from uqconvert.tasks import Task
+from uqconvert.tasks.classes import ClassTask
 
 _SQUASHING = {"softmax", "softmax2d", "sigmoid", "sigmoid_", "expit"}
 _RESHAPING = {
@@ -43,13 +44,12 @@ def check_source(found: Survey, task: Task) -> None:
             "The source's output is not finite.",
             "Check its weights, and pass a real batch as example_input=.",
         )
-    if task.name != "regression" and _ends_in_probabilities(found):
+    if isinstance(task, ClassTask) and _ends_in_probabilities(found):
         raise UQError(
             "The network returns probabilities, and a second softmax on them would be wrong.",
             "Remove its final softmax or sigmoid, so that it returns logits.",
         )
     _warn_if_head_is_passed_over(found)
-    task.accept(output)
 
 
 def _name_of(found: Survey, node: fx.Node) -> str:
@@ -106,11 +106,7 @@ def check_conversion(model: UncertainModel, example: Inputs, expected: Tensor) -
             f"With noise off, the {name} model does not reproduce the source.",
             "Leave unusual layers out with exclude, or use another method.",
         )
-    if (
-        model.method.deterministic
-        or not model.sampler.is_fitted()
-        or model.method.lacks_spread_until_trained()
-    ):
+    if model.deterministic or not model.sampler.is_fitted() or model.method.lacks_spread_until_trained():
         return
     if not model.has_spread(example):
         raise UQError(

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from specs import data_spec
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from uqconvert.data.preprocessing import resolve_preprocessing
-from uqconvert.data.sources import DataSpec, open_data
+from uqconvert.data.sources import open_data
 from uqconvert.errors import UQError
 
-SPEC = DataSpec("classification", 3, resolve_preprocessing({"input_size": 4}), None)
+SPEC = data_spec("classification", 3, resolve_preprocessing({"input_size": 4}), None)
 X, Y = torch.arange(21.0)[:, None].repeat(1, 2), torch.arange(21) % 3
 
 
@@ -134,7 +135,7 @@ def test_items_may_be_dicts_tuples_images_or_unlabelled():
 
 def test_targets_take_the_form_of_the_task():
     for task, y, shape in (("regression", Y, (21, 1)), ("binary", Y[:, None] > 0, (21,))):
-        [(_, targets)] = open_data((X, y), DataSpec(task, 1, None, None)).batches(32)
+        [(_, targets)] = open_data((X, y), data_spec(task, 1, None, None)).batches(32)
         assert targets.dtype == torch.float32 and targets.shape == shape
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from specs import data_spec
 from timm.data import ImageNetInfo
 
 from uqconvert.data import image_data
 from uqconvert.data.augmentation import DICE, distort, shift_and_flip
 from uqconvert.data.preprocessing import resolve_preprocessing
 from uqconvert.data.sources import (
-    DataSpec,
     has_split,
     imagenet_class_names,
     open_data,
@@ -20,7 +20,7 @@ from uqconvert.errors import UQError, UQWarning
 
 
 def spec(outputs, names=None, task="classification", **options):
-    return DataSpec(task, outputs, resolve_preprocessing({"input_size": 16}), names, **options)
+    return data_spec(task, outputs, resolve_preprocessing({"input_size": 16}), names, **options)
 
 
 def make(root, *names):
@@ -207,7 +207,12 @@ def test_faulty_masks_are_explained(tmp_path):
     model = spec(3, task="segmentation")
     with pytest.raises(UQError, match=r"a\.png holds 11.*--ignore-index 11"):
         everything(open_data(tmp_path, model))
-    assert everything(open_data(tmp_path, replace(model, ignore_index=11)))[1].max() == 11
+    assert (
+        everything(open_data(tmp_path, replace(model, reader=replace(model.reader, ignore_index=11))))[
+            1
+        ].max()
+        == 11
+    )
     with pytest.raises(UQError, match="--task segmentation"):
         open_data(tmp_path, spec(2))
     with pytest.raises(UQError, match="colour picture"):

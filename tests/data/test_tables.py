@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from specs import data_spec
 
 from uqconvert.data.preprocessing import TablePreprocessing
-from uqconvert.data.sources import DataSpec, open_data
+from uqconvert.data.sources import open_data
 from uqconvert.data.tables import read_table
 from uqconvert.errors import UQError
 
@@ -101,9 +102,9 @@ def test_the_csv_readers_import_neither_torch_nor_pandas():
 
 
 def test_a_table_opens_unscaled_and_its_preprocessing_serves_other_files(tmp_path):
-    data = open_data(write(tmp_path, GERMAN), DataSpec("regression", 1, None, None, target=("Y",)))
+    data = open_data(write(tmp_path, GERMAN), data_spec("regression", 1, None, None, target=("Y",)))
     assert data.preprocessing == TablePreprocessing(NAMES[:2], ("y",), None, None)
-    spec = DataSpec("regression", 1, data.preprocessing, None)
+    spec = data_spec("regression", 1, data.preprocessing, None)
     for each in (data, open_data(write(tmp_path, SAVED_AS["other order"]), spec)):
         [(x, y)] = each.batches(8)
         assert torch.equal(x, torch.tensor(VALUES[:, :2])) and torch.equal(y, torch.tensor(VALUES[:, 2:]))
@@ -112,14 +113,14 @@ def test_a_table_opens_unscaled_and_its_preprocessing_serves_other_files(tmp_pat
 
 def test_targets_must_be_named_and_fit_the_model(tmp_path):
     with pytest.raises(UQError, match="--target"):
-        open_data(write(tmp_path, CLEAN), DataSpec("regression", 1, None, None))
+        open_data(write(tmp_path, CLEAN), data_spec("regression", 1, None, None))
     with pytest.raises(UQError, match="2 outputs"):
-        open_data(write(tmp_path, CLEAN), DataSpec("regression", 2, None, None, ("y",)))
+        open_data(write(tmp_path, CLEAN), data_spec("regression", 2, None, None, ("y",)))
 
 
 def test_a_table_may_hold_classes(tmp_path):
     path = write(tmp_path, "a,kind\n1,yes\n2,no\n3,Yes\n")
-    data = open_data(path, DataSpec("binary", 1, None, None, ("kind",)))
+    data = open_data(path, data_spec("binary", 1, None, None, ("kind",)))
     assert data.class_names == ("no", "yes")
     assert next(iter(data.batches(8)))[1].tolist() == [1.0, 0.0, 1.0]
 

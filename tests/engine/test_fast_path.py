@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqconvert as uq
+from uqconvert.errors import FallbackError
 
 X = batch((3, 8, 8))
 
@@ -147,3 +148,18 @@ def test_kept_noise_follows_the_seed_and_the_count():
         assert_close(
             model.sample(x, samples, seed), model.sample(x, samples, seed, fast=False), atol=1e-4, rtol=1e-4
         )
+
+
+@pytest.mark.parametrize(
+    ("broken", "path"), [("passes.fuse_convolutions", "unfused"), ("program.random_nodes", "plain")]
+)
+def test_a_fast_path_that_fails_warns_once_and_is_an_error_in_strict_mode(broken, path, monkeypatch):
+    model = uq.convert(filled(TinyResNet()), "abnn")
+    monkeypatch.setattr(f"uqconvert.inference.{broken}", None)
+    with pytest.raises(FallbackError, match="TypeError"):
+        model.sample(X)
+    monkeypatch.delenv("UQCONVERT_STRICT")
+    with pytest.warns(uq.UQWarning, match="slower path") as seen:
+        for x in (X, X[:1]):
+            assert_close(model.sample(x), model.sample(x, fast=False), atol=1e-4, rtol=1e-4)
+    assert len(seen) == 1 and model.sampler.runner.paths() == {path}

@@ -106,7 +106,7 @@ def test_such_code_does_not_fall_back_to_the_plain_path(function):
     _, model = converted(function)
     model.predict(batch((6,)))
     assert not model.plan.leaves
-    assert all(built.program for built in model.sampler.runner.built.values())
+    assert model.sampler.runner.paths() == {"fused"}
 
 
 def test_only_the_module_that_branches_on_data_becomes_a_leaf():

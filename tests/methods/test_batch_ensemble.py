@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import uqconvert as uq
-from uqconvert.methods.members import MemberNorm
-from uqconvert.methods.rank_one import Factors, balanced_noise
+from uqconvert.methods.shared.members import MemberNorm
+from uqconvert.methods.shared.rank_one import Factors, balanced_noise
 
 LAYERS = {
     "linear": (lambda: nn.Linear(4, 6), (4,)),

@@ -1,6 +1,7 @@
 """Forks against separately trained copies, and joins against a mean taken by hand."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,11 +13,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import uqconvert as uq
 from uqconvert.evaluation.opening import open_for
-from uqconvert.methods import diversity
-from uqconvert.methods.stacking import stacking_weights
+from uqconvert.methods.ensemble import diversity
+from uqconvert.methods.shared.stacking import stacking_weights
 from uqconvert.tasks.prediction import Draws
 from uqconvert.training.loop import Run
-from uqconvert.training.resuming import Journal
+from uqconvert.training.resuming import RunCheckpoint
 
 X = batch((6,))
 ALL = ("init", "bagging", "features", "boosting")
@@ -125,14 +126,14 @@ def test_boosting_favours_what_the_earlier_members_got_wrong(epochs):
 )
 def test_a_resumed_run_gives_the_same_members(method, options, length, stop_at, tmp_path, monkeypatch):
     fresh = uq.convert(small(), method, start="all", members=3, **options)
-    expected, record, done = fit(copy.deepcopy(fresh), epochs=length).sample(X), Journal.record, []
+    expected, record, done = fit(copy.deepcopy(fresh), epochs=length).sample(X), RunCheckpoint.record, []
 
     def interrupted(*arguments):
         done.append(record(*arguments))
         if len(done) == stop_at:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Journal, "record", interrupted)
+    monkeypatch.setattr(RunCheckpoint, "record", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(fresh, epochs=length, checkpoint=tmp_path / "state")
     fit(fresh, epochs=length, checkpoint=tmp_path / "state", resume=True)
@@ -164,7 +165,7 @@ def test_stacking_favours_the_member_that_fits_and_is_saved(task, tmp_path):
     assert shares[1] > 0.9 and shares.sum().item() == pytest.approx(1)
     uq.save(model, tmp_path / "model.safetensors")
     loaded = uq.load(tmp_path / "model.safetensors", base=small())
-    alone = [model.task.combine([Draws(net(X)[None])]) for net in nets]
+    alone = [model.task.likelihood.combine([Draws(net(X)[None])]) for net in nets]
     field = "mean" if task == "regression" else "probs"
     expected = sum(share * getattr(each, field) for share, each in zip(shares, alone, strict=True))
     assert_close(getattr(loaded.predict(X), field), expected)
@@ -193,7 +194,7 @@ def test_converted_models_count_the_same_and_keep_their_temperatures():
         uq.convert(small(1), "batch-ensemble", members=7),
         uq.convert([small(2), small(3)], "ensemble"),
     )
-    first.task.temperature, second.task.temperature = 2.0, 0.5
+    first.task, second.task = replace(first.task, temperature=2.0), replace(second.task, temperature=0.5)
     model = uq.convert([first, second, small(4)], "ensemble")
     assert len(model.sample(X)) == 10
     expected = first.predict(X).probs + second.predict(X).probs + small(4)(X).softmax(1)

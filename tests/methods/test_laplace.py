@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 import uqconvert as uq
 from uqconvert.inference.sampler import Request
-from uqconvert.methods.posterior.last_layer import KroneckerFactors
+from uqconvert.methods.shared.posterior.last_layer import KroneckerFactors
 
 QUIET = {"progress": False, "device": "cpu"}
 
@@ -79,7 +80,7 @@ def test_a_classifier_matches_an_explicit_hessian_and_jacobian(structure):
     assert_close(draws.spread.covariance(), expected, rtol=1e-3, atol=1e-5)
     deviations = draws.spread.deviations().transpose(0, 1)
     assert_close(deviations.mT @ deviations / 20000, expected, rtol=0, atol=0.04 * expected.max())
-    model.task.temperature = 2.0
+    model.task = replace(model.task, temperature=2.0)
     probit = logits / 2 / (1 + math.pi / 8 * expected.diagonal(dim1=1, dim2=2) / 4).sqrt()
     assert_close(model.predict(x).probs, probit.softmax(1))
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import replace
 
 import pytest
 import timm
@@ -146,7 +147,7 @@ def test_a_converted_model_keeps_its_members_and_its_calibration(method, options
     net = filled(mlp())
     data = labelled(net, (6,))
     part = uq.finetune(uq.convert(net, method, **options), data, epochs=3, batch_size=12, progress=False)
-    part.task.temperature = 1.7
+    part.task = replace(part.task, temperature=1.7)
     model = uq.convert(part, "moments")
     draws = part.sample(ROWS, samples=900)
     assert ((spread_of(model, ROWS)[0] - draws.mean(0)) / draws.std(0)).abs().max() < 0.2

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import uqconvert as uq
 from uqconvert.inference.noise import Draw
-from uqconvert.methods.posterior.coverage import covered_names
+from uqconvert.methods.shared.posterior.coverage import covered_names
 
 QUIET = {"progress": False, "device": "cpu", "precision": None}
 SHAPE = (3, 8, 8)

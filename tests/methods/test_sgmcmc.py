@@ -4,7 +4,7 @@ from methods import linear_regression as blr
 from networks import batch, filled, labelled, mlp
 
 import uqconvert as uq
-from uqconvert.methods.sgmcmc import Cycles
+from uqconvert.methods.sgmcmc import SamplingCycles
 
 PRIOR = {"prior_mean": "zero", "prior_std": blr.PRIOR_STD}
 
@@ -38,11 +38,11 @@ def test_with_no_data_a_narrow_prior_is_sampled_through_restarts_of_the_rate():
 
 
 def test_samples_come_from_the_small_steps_of_every_cycle():
-    cycles = Cycles(steps=100, count=4)
+    cycles = SamplingCycles(steps=100, count=4)
     assert [cycles.rate(step / 100) for step in (0, 25, 50, 75)] == [1, 1, 1, 1]
     steps = sorted(cycles.sampling_steps(8))
     assert steps[1::2] == [25, 50, 75, 100] and all(cycles.rate((step - 1) / 100) < 0.25 for step in steps)
-    assert all(len(Cycles(n, min(n, 4)).sampling_steps(8)) == min(n, 8) for n in range(2, 40))
+    assert all(len(SamplingCycles(n, min(n, 4)).sampling_steps(8)) == min(n, 8) for n in range(2, 40))
 
 
 @pytest.mark.parametrize("settings", [{"optimizer": "adam"}, {"batch_size": 64}], ids=str)

@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 
 from uqconvert.cli import flags as shared
+from uqconvert.cli.convert import print_fit
 from uqconvert.cli.loading import check_output, load_converted
-from uqconvert.cli.output import print_scores
 from uqconvert.cli.processes import is_first_process
-from uqconvert.evaluation import calibration
-from uqconvert.evaluation.opening import open_training_data
-from uqconvert.evaluation.summary import score_rows
 from uqconvert.files.saving import save
-from uqconvert.methods.source import source_model
+from uqconvert.fitting import calibrating
+from uqconvert.fitting.pipeline import Fitted
+from uqconvert.fitting.schema import learn_schema
 
 
 def calibrate(
@@ -36,14 +35,9 @@ def calibrate(
     """
     model, output = load_converted(file, arch, device), output or file
     check_output(output, [])
-    data = open_training_data(model, val, "val")
-    calibration.calibrate(model, data, coverage=coverage, false_alarm=false_alarm, samples=samples)
+    data = learn_schema(model, val, "val")
+    calibrating.calibrate(model, data, coverage=coverage, false_alarm=false_alarm, samples=samples)
     if is_first_process():
         save(model, output)
-    rows = {}
-    if (source := source_model(model)) is not None:
-        calibration.fit_task(source, data)
-        rows = score_rows("source", source, data)
-    rows |= score_rows(model.method.title, model, data, show_progress=True)
-    print_scores(rows, f"On {data.size} validation examples, which the calibration was fitted on:")
+    print_fit(model, Fitted(data, model.source_model()), calibrated=True)
     print(f"Saved {output}")

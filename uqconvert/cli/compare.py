@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from uqconvert import comparison
 from uqconvert.cli import flags as shared
 from uqconvert.cli.flags import SourceFlags, augment_setting, given, parameters_for, with_flags
 from uqconvert.cli.loading import check_output, check_report, conversion_settings, load_sources, named_sets
 from uqconvert.cli.output import print_result
 from uqconvert.cli.processes import is_first_process
-from uqconvert.comparison import contest
 from uqconvert.evaluation.opening import open_for
 from uqconvert.files.saving import save
 from uqconvert.messages import note
@@ -55,14 +55,14 @@ def compare(
     check_output(output, [source.path])
     check_report(report)
     options = {key: value for task in TASKS.values() for key, value in given(task, flags).items()}
-    result = contest.compare(
+    result = comparison.compare(
         source.net,
         data,
         val,
         named_sets(ood),
         budget=budget,
         max_cost=max_cost,
-        methods=method or contest.ORDER,
+        methods=method or comparison.ORDER,
         views=views,
         epochs=finetune,
         augment=augment_setting(augment),

@@ -10,7 +10,7 @@ from uqconvert.cli.flags import SourceFlags
 from uqconvert.cli.loading import check_report, load_converted, load_sources, named_sets
 from uqconvert.cli.output import print_result
 from uqconvert.cli.processes import is_first_process
-from uqconvert.comparison import with_source
+from uqconvert.evaluation import evaluating
 from uqconvert.evaluation.anomalies import open_with_anomalies
 from uqconvert.evaluation.opening import open_for
 from uqconvert.messages import note
@@ -50,7 +50,7 @@ def evaluate(
         else None
     )
     test = open_with_anomalies(model, data) if anomaly else open_for(model, data, "test")
-    result = with_source.evaluate(
+    result = evaluating.evaluate(
         model,
         test,
         named_sets(ood),

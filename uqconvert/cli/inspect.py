@@ -12,8 +12,8 @@ from uqconvert.conversion import convert, survey_source
 from uqconvert.errors import UQError
 from uqconvert.graph.regions import last_stage
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
-from uqconvert.methods.base import Method
+from uqconvert.method import Method
+from uqconvert.model import UncertainModel
 
 
 def inspect(

@@ -13,18 +13,18 @@ from uqconvert.data.sources import read_class_names
 from uqconvert.errors import UQError
 from uqconvert.files.factories import is_factory
 from uqconvert.files.saving import check_replaceable, load
-from uqconvert.files.sources import Source, build_named, is_converted, load_source
+from uqconvert.files.sources import LoadedModel, build_named, is_converted, load_source
 from uqconvert.hardware import resolve_device
-from uqconvert.inference.model import UncertainModel
 from uqconvert.messages import note
+from uqconvert.model import UncertainModel
 from uqconvert.report import require_extra
 
 
 def load_converted(path: Path, arch: Sequence[str] | None, device: str) -> UncertainModel:
     model = _load(path, arch or ()).to(resolve_device(device))
-    note(f"Model: {model.method.title} on {model.origin.architecture.describe()}")
+    note(f"Model: {model.title} on {model.origin.architecture.describe()}")
     note_preprocessing(model)
-    if model.record.get("data_free") and not model.record.get("calibrated"):
+    if model.fitted.data_free and model.calibration is None:
         note("This model is data-free and uncalibrated.")
     return model
 
@@ -43,7 +43,7 @@ def note_preprocessing(model: UncertainModel) -> None:
 
 def load_sources(
     models: Sequence[str], arch: Sequence[str] | None, flags: SourceFlags, quiet: bool = False
-) -> list[Source]:
+) -> list[LoadedModel]:
     """Checkpoints and names give networks; a file of ours gives the converted model."""
     if len(arch or ()) not in (0, 1, len(models)):
         raise UQError(
@@ -59,12 +59,12 @@ def load_sources(
     return sources
 
 
-def _load_one(model: str, arch: str | None, flags: SourceFlags) -> Source:
+def _load_one(model: str, arch: str | None, flags: SourceFlags) -> LoadedModel:
     path = Path(model)
     if path.is_file() and is_converted(path):
         converted = _load(path, [arch] if arch else [])
         how = f"{converted.origin.architecture.describe()}, converted with {converted.method.name}"
-        return Source(converted, how, path.stem.removesuffix(f".{converted.method.name}"), path)
+        return LoadedModel(converted, how, path.stem.removesuffix(f".{converted.method.name}"), path)
     return load_source(model, arch=arch, weights=flags.weights, trust_pickle=flags.trust_pickle)
 
 

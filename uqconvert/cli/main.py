@@ -12,11 +12,11 @@ from typing import Annotated, Any
 
 import typer
 
-from uqconvert import __version__
 from uqconvert.cli.processes import among_processes, is_first_process
 from uqconvert.errors import UQError, UQWarning
 from uqconvert.messages import logger
-from uqconvert.methods import METHODS
+from uqconvert.methods import METHODS, installed_methods
+from uqconvert.version import __version__
 
 _COMMANDS = {
     "inspect": "Show a model's architecture, sites and plan, and change nothing.",
@@ -47,7 +47,7 @@ def _top_level(
 
 
 def _command(name: str) -> Callable[..., None]:
-    if name in METHODS:
+    if name not in _COMMANDS:
         return import_module("uqconvert.cli.convert").command_for(name)
     return getattr(import_module(f"uqconvert.cli.{name}"), name)
 
@@ -57,7 +57,11 @@ def _app(chosen: str | None) -> typer.Typer:
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     app.callback()(_top_level)
-    for name, summary in ({name: entry.summary for name, entry in METHODS.items()} | _COMMANDS).items():
+    # Looking for entry points takes time, which a known command need not wait for.
+    installed = {} if chosen in METHODS or chosen in _COMMANDS else installed_methods()
+    summaries = {name: entry.summary for name, entry in METHODS.items()}
+    summaries |= {name: f"A method from {point.module}." for name, point in installed.items()}
+    for name, summary in (summaries | _COMMANDS).items():
         app.command(name, short_help=summary)(_command(name) if name == chosen else lambda: None)
     return app
 

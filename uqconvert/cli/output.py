@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from uqconvert.evaluation.results import read_result
 from uqconvert.report.tables import scores_table, tables_of, verdict_of
 
 
@@ -38,10 +39,10 @@ def print_result(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
         return
-    for table in tables_of(result):
+    for table in tables_of(found := read_result(result)):
         print_table(*table)
         print()
-    print(verdict_of(result))
+    print(verdict_of(found))
 
 
 def print_csv_row(cells: Iterable[Any]) -> None:

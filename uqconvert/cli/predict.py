@@ -1,24 +1,20 @@
 """`uqconvert predict`"""
 
 import json
-from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
-from torch import Tensor
 
 from uqconvert.cli import flags as shared
 from uqconvert.cli.loading import load_converted
+from uqconvert.cli.maps import MapWriter
 from uqconvert.cli.output import print_csv_row, print_table
-from uqconvert.cli.records import MapWriter, records
-from uqconvert.data.images import UnreadableImage, find_images, warn_unreadable
-from uqconvert.data.preprocessing import TablePreprocessing
 from uqconvert.errors import UQError
 from uqconvert.evaluation.scoring import batch_size_for
-from uqconvert.inference.model import UncertainModel
+from uqconvert.model import UncertainModel
+from uqconvert.tasks.prediction import Prediction
 
 
 def predict(
@@ -45,11 +41,11 @@ def predict(
         raise UQError("--json and --csv are two forms of the same output.", "Give one.")
     model = load_converted(file, arch, device)
     writer = None if maps is None else MapWriter(model, maps)
-    examples, kept = _examples(model, inputs), []
+    examples, kept = (preprocessing := model.require_preprocessing()).read(inputs), []
     while batch := list(islice(examples, batch_size_for(model))):
         names, tensors = zip(*batch, strict=True)
-        prediction = model.predict(torch.stack(tensors), samples, seed, precision)
-        for row, record in enumerate(records(model, prediction)):
+        prediction = model.predict(preprocessing.batch(tensors), samples, seed, precision)
+        for row, record in enumerate(_records(model, prediction)):
             record = {
                 "input": names[row],
                 **record,
@@ -76,17 +72,8 @@ def _cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _examples(model: UncertainModel, paths: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(model.preprocessing, TablePreprocessing):
-        for path in paths:
-            yield from ((f"{path}:{number}", row) for number, row in enumerate(model.preprocess(path), 1))
-        return
-    files, unreadable = find_images(paths), []
-    for file in files:
-        try:
-            yield str(file), model.preprocess(file)
-        except UnreadableImage as error:
-            unreadable.append(error)
-    if len(unreadable) == len(files):
-        raise unreadable[0] if unreadable else UQError("There are no inputs.", "Name at least one image.")
-    warn_unreadable(unreadable, len(files))
+def _records(model: UncertainModel, prediction: Prediction) -> list[dict[str, Any]]:
+    columns = model.task.scorer.columns(prediction, model.class_names)
+    if prediction.is_ood is not None:
+        columns["is_ood"] = prediction.is_ood.tolist()
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

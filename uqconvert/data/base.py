@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uqconvert import distributed
 from uqconvert.data.preprocessing import Preprocessing
+from uqconvert.data.targets import Numbers, TargetReader
 from uqconvert.errors import UQError
 
 Batch = tuple[Any, Tensor | None]
@@ -20,19 +21,12 @@ MEMORY_BYTES = 2**30
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What the model expects. `outputs` is the size of its class or target axis."""
+    """What the model expects. `target` names a table's target columns."""
 
-    task: str
-    outputs: int
+    reader: TargetReader
     preprocessing: Preprocessing | None
     class_names: tuple[str, ...] | None
     target: tuple[str, ...] = ()
-    ignore_index: int = 255
-
-    @property
-    def classes(self) -> int:
-        """One logit tells two classes apart."""
-        return 2 if self.task in ("binary", "segmentation") and self.outputs == 1 else self.outputs
 
 
 @dataclass(frozen=True)
@@ -113,7 +107,9 @@ class IndexedData(Data):
         if count == 0:
             raise no_examples()
         self._rows = torch.arange(count)
-        one_class_each = targets is not None and spec.task != "regression" and targets.numel() == count
+        one_class_each = (
+            targets is not None and not isinstance(spec.reader, Numbers) and targets.numel() == count
+        )
         self._strata = targets.flatten().cpu() if targets is not None and one_class_each else None
 
     @property

@@ -1,6 +1,6 @@
 """Open the data at a path: a folder of images, a CSV of images and labels, or a table."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,20 +9,20 @@ from torch import Tensor
 
 from uqconvert.data import folders
 from uqconvert.data.base import Data, DataSpec
-from uqconvert.data.classes import map_classes
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import is_image_name
-from uqconvert.data.label_files import LabelFile, as_label_file, class_labels, class_names_in, multiple_labels
+from uqconvert.data.label_files import LabelFile, as_label_file
 from uqconvert.data.names import listing
-from uqconvert.data.preprocessing import ImagePreprocessing, TablePreprocessing
+from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
 from uqconvert.data.tables import Table, read_grid, with_header
-from uqconvert.data.tensors import TensorData, task_targets
+from uqconvert.data.targets import Masks, Numbers
+from uqconvert.data.tensors import TensorData
 from uqconvert.errors import UQError
 
 
 def open_path(path: Path, spec: DataSpec, split: str) -> Data:
     _require_exists(path)
-    if path.is_dir() and spec.task == "segmentation":
+    if path.is_dir() and isinstance(spec.reader, Masks):
         images, masks = folders.images_and_masks(path, split)
         return ImageData(images, spec, masks=masks)
     if path.is_dir():
@@ -50,36 +50,38 @@ def table_preprocessing(path: Path, target: tuple[str, ...]) -> TablePreprocessi
     """The input and target columns of a CSV table. None if the file lists images."""
     if is_image_name(path.name) or as_label_file(path, grid := read_grid(path)):
         return None
-    return _table_preprocessing(with_header(grid, target), DataSpec("", 0, None, None, target))
+    return _table_preprocessing(with_header(grid, target), None, target)
 
 
 def open_table(table: Table, spec: DataSpec) -> Data:
-    known = _table_preprocessing(table, spec)
+    known = _table_preprocessing(table, spec.preprocessing, spec.target)
     targets = spec.target or (known.targets if any(map(table.has, known.targets)) else ())
     spec = replace(spec, preprocessing=known)
-    if targets and spec.task == "regression":
+    if targets and isinstance(spec.reader, Numbers):
         # Read together, so that the inputs show which decimal mark the targets use.
         values = torch.from_numpy(table.numbers(known.columns + targets))
         inputs, y = values.split([len(known.columns), len(targets)], dim=1)
-        return TensorData(inputs.contiguous(), task_targets(y.contiguous(), spec), spec)
-    labels, spec = _column_targets(table, targets, spec, table) if targets else (None, spec)
+        return TensorData(inputs.contiguous(), spec.reader.checked(y.contiguous()), spec)
+    labels, spec = _column_targets(table, targets, spec, table)
     return TensorData(torch.from_numpy(table.numbers(known.columns)), labels, spec)
 
 
-def _table_preprocessing(table: Table, spec: DataSpec) -> TablePreprocessing:
-    if isinstance(spec.preprocessing, TablePreprocessing):
-        return spec.preprocessing
-    if isinstance(spec.preprocessing, ImagePreprocessing):
+def _table_preprocessing(
+    table: Table, known: Preprocessing | None, target: tuple[str, ...]
+) -> TablePreprocessing:
+    if isinstance(known, TablePreprocessing):
+        return known
+    if known is not None:
         raise UQError(
             f"The model takes images, but no column of {table.source} holds image files.",
             "Give their paths with the endings, such as cats/1.jpg.",
         )
-    if not spec.target:
+    if not target:
         raise UQError(
             f"It is unknown which column of {table.source} to predict.",
             f"Name it with --target. The columns are: {listing(table.columns, 30)}.",
         )
-    targets = tuple(table.columns[table.position(name)] for name in spec.target)
+    targets = tuple(table.columns[table.position(name)] for name in target)
     inputs = [table.columns[table.position(name)] for name in table.columns if name not in targets]
     return TablePreprocessing(tuple(inputs), targets)
 
@@ -88,59 +90,30 @@ def _open_folder(folder: Path, spec: DataSpec) -> Data:
     classes = folders.class_images(folder)
     if not classes:
         return ImageData(folders.unlabelled_images(folder), spec)
-    if spec.task == "regression":
-        raise UQError(f"{folder} holds classes, not numbers.", "Give a CSV file of image paths and targets.")
     folders.warn_of_loose_images(folder)
-    complete = spec.class_names is not None or len(classes) == spec.classes
+    complete = spec.class_names is not None or len(classes) == spec.reader.classes
     wider = [] if complete else folders.wider_class_sets(folder, set(classes))
     labels = [name for name, images in classes.items() for _ in images]
-    targets, spec = _class_targets(labels, spec, folder, wider)
-    return ImageData([image for images in classes.values() for image in images], spec, targets)
+    targets, names = spec.reader.from_names(labels, spec.class_names, folder, wider)
+    return ImageData(
+        [image for images in classes.values() for image in images], replace(spec, class_names=names), targets
+    )
 
 
 def _open_label_file(whole: LabelFile, spec: DataSpec, split: str) -> Data:
     listed = whole.only(split)
-    columns = listed.label_columns(spec.target, several=spec.task in ("multilabel", "regression"))
-    targets, spec = _column_targets(listed.table, columns, spec, whole.table) if columns else (None, spec)
+    columns = listed.label_columns(spec.target, spec.reader.several_columns)
+    targets, spec = _column_targets(listed.table, columns, spec, whole.table)
     return ImageData(listed.images(), spec, targets)
 
 
 def _column_targets(
     table: Table, columns: Sequence[str], spec: DataSpec, whole: Table
-) -> tuple[Tensor, DataSpec]:
-    """The targets of `table`'s rows, and the spec with its class names. `whole` has every split."""
-    if spec.task == "segmentation":
-        raise UQError(f"{table.source} cannot hold masks.", "Give a folder with images/ and masks/ in it.")
-    if spec.task == "regression":
-        return task_targets(torch.from_numpy(table.numbers(columns)), spec), spec
-    if spec.task == "multilabel":
-        return _multilabel_targets(table, columns, spec, whole)
-    if len(columns) > 1:
-        raise UQError(f"{len(columns)} target columns were named.", "Name one, or give --task multilabel.")
-    wider = [class_names_in(whole, columns[0])]
-    return _class_targets(class_labels(table, columns[0]), spec, table.source, wider)
-
-
-def _multilabel_targets(
-    table: Table, columns: Sequence[str], spec: DataSpec, whole: Table
-) -> tuple[Tensor, DataSpec]:
-    found, flags = multiple_labels(table, columns)
-    in_column_order = found if len(columns) == spec.outputs > 1 else None
-    wider = [multiple_labels(whole, columns)[0]] if len(columns) == 1 else []
-    names, index = map_classes(found, spec.outputs, spec.class_names or in_column_order, table.source, wider)
-    targets = torch.zeros(len(table), spec.outputs)
-    targets[:, [index[name] for name in found]] = torch.from_numpy(flags)
+) -> tuple[Tensor | None, DataSpec]:
+    if not columns:
+        return None, spec
+    targets, names = spec.reader.from_columns(table, columns, spec.class_names, whole)
     return targets, replace(spec, class_names=names)
-
-
-def _class_targets(
-    labels: list[str], spec: DataSpec, source: object, wider: Sequence[Collection[str]]
-) -> tuple[Tensor, DataSpec]:
-    names, index = map_classes(set(labels), spec.classes, spec.class_names, source, wider)
-    targets = torch.tensor([index[label] for label in labels])
-    if spec.task == "multilabel":
-        targets = torch.nn.functional.one_hot(targets, spec.outputs)
-    return targets if spec.task == "classification" else targets.float(), replace(spec, class_names=names)
 
 
 def _require_exists(path: Path) -> None:

@@ -14,6 +14,7 @@ from uqconvert.data.base import MEMORY_BYTES, Augment, Batch, DataSpec, IndexedD
 from uqconvert.data.images import UnreadableImage, decode, read_image, warn_unreadable
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import ImagePreprocessing
+from uqconvert.data.targets import Masks
 from uqconvert.errors import UQError
 from uqconvert.messages import warn
 
@@ -74,7 +75,8 @@ class _Files:
     """Decodes on first use, and keeps what fits in memory. Subsets of the data share it."""
 
     def __init__(self, paths: Sequence[Path], masks: Sequence[Path], spec: DataSpec) -> None:
-        self.paths, self.masks, self.spec = paths, masks, spec
+        self.paths, self.masks, self.classes = paths, masks, spec.reader.classes
+        self.ignored = spec.reader.ignore_index if isinstance(spec.reader, Masks) else None
         self.preprocessing = image_preprocessing(spec)
         self.kept: dict[int, Example] = {}
         self.kept_bytes = 0
@@ -104,7 +106,7 @@ class _Files:
             warn_unreadable([self.unreadable[row] for row in sorted(self.unreadable)], len(self.paths))
 
     def report_masks_without_classes(self) -> None:
-        if self.mask_values == {0, 255} and self.spec.ignore_index == 255:
+        if self.mask_values == {0, 255} and self.ignored == 255:
             warn("The masks hold only 0 and 255, which is ignored. If 255 marks the object, save it as 1.")
 
     def _keep(self, row: int, example: Example, memory: int) -> Example:
@@ -134,7 +136,7 @@ class _Files:
         return self.preprocessing.pixels(image), resize_mask(mask, size)[None]
 
     def _check_values(self, values: list[int], path: Path) -> None:
-        classes, ignored = self.spec.classes, self.spec.ignore_index
+        classes, ignored = self.classes, self.ignored
         if unknown := [value for value in values if not 0 <= value < classes and value != ignored]:
             raise UQError(
                 f"{path} holds {listing(unknown)}, but the classes are 0 to {classes - 1} "
@@ -150,7 +152,7 @@ def image_preprocessing(spec: DataSpec) -> ImagePreprocessing:
             "The data is images, but it is unknown how this model wants them prepared.",
             "Give --input-size, --mean and --std (in Python, preprocessing= to convert).",
         )
-    return spec.preprocessing.uncropped() if spec.task == "segmentation" else spec.preprocessing
+    return spec.preprocessing.uncropped() if isinstance(spec.reader, Masks) else spec.preprocessing
 
 
 def read_mask(path: Path) -> np.ndarray:

@@ -17,7 +17,7 @@ from uqconvert.data.files import has_split, open_path, open_table
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images
 from uqconvert.data.tables import frame_table
-from uqconvert.data.tensors import TensorData, task_targets, tensors_in, to_tensors
+from uqconvert.data.tensors import TensorData, tensors_in, to_tensors
 from uqconvert.errors import UQError
 
 __all__ = [
@@ -50,7 +50,7 @@ def open_data(data: Any, spec: DataSpec, split: str = "train") -> Data:
 
 def _open_tensors(data: Any, spec: DataSpec) -> Data:
     inputs, targets = to_tensors(inputs_and_target(data))
-    return TensorData(inputs, None if targets is None else task_targets(targets, spec), spec)
+    return TensorData(inputs, None if targets is None else spec.reader.checked(targets), spec)
 
 
 def _open_sequence(items: Sequence[Any], spec: DataSpec) -> Data:

@@ -1,1 +1,1 @@
-"""Scoring and calibration."""
+"""Scoring a model on data."""

@@ -5,38 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from uqconvert.evaluation.scoring import Measures
+from uqconvert.evaluation.results import Gap
 
 _RESAMPLES = 200
 _LEVEL = 0.95
-# These columns have one row for each example, whatever the others have.
-_BY_EXAMPLE = ("areas", "image_means")
+# Scores from how many times each example of each set is counted.
+Scores = Callable[..., Mapping[str, float]]
 
 
-def resampled(measures: Measures, counts: Tensor) -> Measures:
-    """Each example `counts` times, with all of its pixels or labels."""
-    rows = torch.repeat_interleave(counts[measures["example"]])
-    examples = torch.repeat_interleave(counts)
-    return {
-        name: values[examples[examples < len(values)] if name in _BY_EXAMPLE else rows]
-        for name, values in measures.items()
-    }
-
-
-def paired_differences(
-    first: Sequence[Measures],
-    second: Sequence[Measures],
-    scores: Sequence[Callable[..., Mapping[str, float]]],
-) -> dict[str, dict[str, float]]:
-    """first - second for each score, with a 95% interval. Each side has measures of the same sets, and a
-    function that scores them."""
-    sizes = [int(measures["example"].max()) + 1 for measures in first]
+def paired_differences(first: Scores, second: Scores, sizes: Sequence[int]) -> dict[str, Gap]:
+    """first - second for each score, with a 95% interval. `sizes` counts the examples in each set."""
     generator = torch.Generator().manual_seed(0)
 
     def differences(counts: list[Tensor]) -> dict[str, float]:
-        a, b = (
-            score(*map(resampled, side, counts)) for score, side in zip(scores, (first, second), strict=True)
-        )
+        a, b = first(*counts), second(*counts)
         return {name: a[name] - b[name] for name in a}
 
     found = differences([torch.ones(size, dtype=torch.long) for size in sizes])
@@ -50,5 +32,5 @@ def paired_differences(
     for name, value in found.items():
         values = torch.tensor([sample[name] for sample in samples])
         low, high = values.nanquantile(torch.tensor([1 - _LEVEL, 1 + _LEVEL]) / 2).tolist()
-        result[name] = {"difference": value, "low": low, "high": high}
+        result[name] = Gap(difference=value, low=low, high=high)
     return result

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -10,29 +11,30 @@ from torch import Tensor
 
 from uqconvert import distributed
 from uqconvert.data.base import Data, IndexedData
+from uqconvert.data.targets import Masks
 from uqconvert.hardware import computing_in, resolve_precision
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.sampler import Request
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Request, Sampler
 from uqconvert.messages import progress as progress_bar
 from uqconvert.tasks import Task
+from uqconvert.tasks.measures import Measures
 from uqconvert.tasks.prediction import Draws
 
-Measures = dict[str, Tensor]
 _INPUT_ELEMENTS_PER_BATCH = 2**18
 _MAP_ELEMENTS_PER_BATCH = 2**22
 
 
-def batch_size_for(model: UncertainModel) -> int:
+def batch_size_for(model: Predictor[Sampler]) -> int:
     """Small enough for a processor's cache, and for the maps of a segmentation to fit in memory."""
     shapes = [tensor.shape for tensor in model.probe_inputs().tensors()]
     size = min(max(_INPUT_ELEMENTS_PER_BATCH // sum(math.prod(shape[1:]) for shape in shapes), 8), 256)
-    if model.task.name == "segmentation":
+    if isinstance(model.task.reader, Masks):
         return max(min(size, _MAP_ELEMENTS_PER_BATCH // (model.task.outputs * math.prod(shapes[0][2:]))), 1)
     return size
 
 
 def draws_on(
-    model: UncertainModel,
+    model: Predictor[Sampler],
     data: Data,
     request: Request | None = None,
     precision: str | None = None,
@@ -43,23 +45,25 @@ def draws_on(
     """For each batch, its stream of draws and its targets."""
     size, dtype = batch_size_for(model), resolve_precision(precision, model.device, model.dtype)
 
+    chosen = request or model.request()
+
     def stream(x: Any) -> Iterator[Draws]:
-        draws = model.draws(model.inputs(x), request or Request())
+        draws = model.draws(model.inputs(x), chosen)
         while True:
-            with torch.no_grad(), computing_in(dtype, model.device):
+            with model.sampler.serving(chosen), torch.no_grad(), computing_in(dtype, model.device):
                 chunk = next(draws, None)
             if chunk is None:
                 return
             yield chunk
 
-    with model.evaluating(), progress_bar(title, data.batch_count(size), bool(title)) as advance:
+    with progress_bar(title, data.batch_count(size), bool(title)) as advance:
         for x, y in islice(data.batches(size, shuffle=shuffle), every.start, None, every.step):
             yield stream(x), None if y is None else y.to(model.device)
             advance("")
 
 
 def measure(
-    model: UncertainModel,
+    model: Predictor[Sampler],
     data: Data,
     tasks: Sequence[Task] = (),
     request: Request | None = None,
@@ -71,45 +75,38 @@ def measure(
     tasks = tasks or [model.task]
 
     def figures(stream: Iterator[Draws], targets: Tensor | None) -> tuple[int, list[Measures]]:
-        draws, measured = stream if len(tasks) == 1 else list(stream), []
-        for task in tasks:
-            prediction = task.combine(draws)
-            rows = torch.arange(len(prediction.epistemic))
-            measured.append({"example": rows, **task.measure(prediction, targets if labelled else None)})
-        return len(rows), measured
+        draws = stream if len(tasks) == 1 else list(stream)
+        predictions = [(task.scorer, task.likelihood.combine(draws)) for task in tasks]
+        return len(predictions[0][1].epistemic), [
+            scorer.measure(each, targets if labelled else None) for scorer, each in predictions
+        ]
 
     return collect(figures, model, data, request, precision, title)
 
 
 def collect(
     figures: Callable[[Iterator[Draws], Tensor | None], tuple[int, list[Measures]]],
-    model: UncertainModel,
+    model: Predictor[Sampler],
     data: Data,
     request: Request | None,
     precision: str | None,
     title: str,
 ) -> list[Measures]:
-    """Join each batch's number of rows and `figures`. Processes share the examples, and all get the result.
-
-    "example" says which input each figure is of: a map or a set of labels has several.
-    """
+    """Join each batch's number of rows and `figures`. Processes share the examples, and all get the result."""
     own, every = _own_part(data)
     batches = []
     for stream, targets in (
         () if own is None else draws_on(model, own, request, precision, title, every=every)
     ):
         rows, measured = figures(stream, targets)
-        batches.append((rows, [{name: values.cpu() for name, values in each.items()} for each in measured]))
+        batches.append((rows, [each.map(lambda _, values: values.cpu()) for each in measured]))
     parts = distributed.gathered(batches)
     in_order = chain(*parts) if isinstance(data, IndexedData) else filter(None, chain(*zip_longest(*parts)))
     seen, columns = 0, []
     for rows, measured in in_order:
-        columns.append([each | {"example": each["example"] + seen} for each in measured])
+        columns.append([replace(each, example=each.example + seen) for each in measured])
         seen += rows
-    return [
-        {name: torch.cat([each[name] for each in column]) for name in column[0]}
-        for column in zip(*columns, strict=True)
-    ]
+    return [Measures.joined(column) for column in zip(*columns, strict=True)]
 
 
 def _own_part(data: Data) -> tuple[Data | None, slice]:

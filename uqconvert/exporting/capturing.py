@@ -8,16 +8,14 @@ from torch.export import Dim, ExportedProgram
 
 from uqconvert.exporting.constants import FixedConstants
 from uqconvert.graph.inputs import Inputs
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import NetworkSampler, Request
+from uqconvert.model import UncertainModel
+from uqconvert.tasks import Task
 from uqconvert.tasks.prediction import Prediction, joined
 
 
-def named_outputs(prediction: Prediction) -> dict[str, Tensor]:
-    names = (
-        ("mean", "variance") if prediction.probs is None else ("probs", "entropy", "aleatoric", "epistemic")
-    )
-    return {name: getattr(prediction, name) for name in names}
+def named_outputs(task: Task, prediction: Prediction) -> dict[str, Tensor]:
+    return {name: getattr(prediction, name) for name in task.scorer.exported}
 
 
 def portable_copy(model: UncertainModel) -> UncertainModel:
@@ -29,18 +27,20 @@ def portable_copy(model: UncertainModel) -> UncertainModel:
     return portable
 
 
-class _Predictor(nn.Module):
+class _Exported(nn.Module):
     def __init__(self, model: UncertainModel, example: Inputs, request: Request) -> None:
         super().__init__()
         # Not a child, or the export would replace its weights by tensors without values.
-        self.held = (model, example, request)
+        self.held = (model, model.task, example, request)
 
     def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
-        model, example, request = self.held
+        model, task, example, request = self.held
         given = iter(tensors)
         with FixedConstants():
             inputs = model.inputs(example.map(lambda _: next(given)))
-            return named_outputs(model.task.combine(joined(model.unchecked_draws(inputs, request))))
+            return named_outputs(
+                task, task.likelihood.combine(joined(model.unchecked_draws(inputs, request)))
+            )
 
 
 @torch.no_grad()
@@ -49,7 +49,7 @@ def captured(model: UncertainModel, example: Inputs, request: Request) -> Export
     tensors = tuple(tensor.clone() for tensor in example.tensors())
     batch = [{0: Dim.DYNAMIC} if tensor.shape[:1] == (example.batch_size,) else None for tensor in tensors]
     program = torch.export.export(
-        _Predictor(model, example, request), tensors, dynamic_shapes=(tuple(batch),), strict=False
+        _Exported(model, example, request), tensors, dynamic_shapes=(tuple(batch),), strict=False
     )
     program.example_inputs = None
     return program

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from uqconvert import __version__, extras
+from uqconvert import extras
 from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
 from uqconvert.exporting.capturing import captured, named_outputs, portable_copy
 from uqconvert.graph.inputs import Inputs
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.sampler import Request
 from uqconvert.messages import note
+from uqconvert.model import UncertainModel
+from uqconvert.version import __version__
 
 Runtime = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 METADATA_KEY = "uqconvert"
@@ -51,7 +52,7 @@ def export(
     model = portable_copy(model)
     example = model.probe_inputs() if example_input is None else Inputs.of(example_input)
     example = example.to(model.device, model.dtype).map(Tensor.detach).resized(2)
-    expected = named_outputs(model.predict(example, samples, seed))
+    expected = named_outputs(model.task, model.predict(example, samples, seed))
     note(f"Exporting {', '.join(expected)}.")
     with _explaining():
         program = captured(model, example, Request(samples, int(seed)))
@@ -64,7 +65,7 @@ def export(
         for inputs in map(example.resized, _CHECKED_BATCHES):
             with _explaining():
                 outputs = runtime(inputs.tensors())
-            _check(outputs, named_outputs(model.predict(inputs, samples, seed)))
+            _check(outputs, named_outputs(model.task, model.predict(inputs, samples, seed)))
 
 
 def check_destination(path: Path) -> None:
@@ -82,7 +83,7 @@ def _metadata(model: UncertainModel, samples: int | None, seed: int) -> dict[str
         "task": model.task.name,
         "samples": samples,
         "seed": int(seed),
-        "calibrated": bool(model.record.get("calibrated")),
+        "calibrated": model.calibration is not None,
         "thresholds": asdict(model.thresholds),
         "preprocessing": model.preprocessing and model.preprocessing.to_dict(),
         "class_names": model.class_names,

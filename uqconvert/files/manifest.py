@@ -3,33 +3,28 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from pydantic import TypeAdapter
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 from torch import Tensor
 
-from uqconvert import __version__
 from uqconvert.architectures import Architecture
-from uqconvert.data.preprocessing import Preprocessing, resolve_preprocessing
 from uqconvert.errors import UQError, brief
+from uqconvert.files.migrations import with_edit_kinds
 from uqconvert.graph.plan import Plan
-from uqconvert.inference.model import Origin, UncertainModel
+from uqconvert.inference.fingerprint import checksum
 from uqconvert.inference.probe import Probe
-from uqconvert.inference.thresholds import Thresholds
+from uqconvert.inference.state import Origin, State
 from uqconvert.limits import MAX_MANIFEST_BYTES, MAX_MANIFEST_DEPTH, MAX_MEMBERS
+from uqconvert.method import Method
 from uqconvert.methods import method_class
-from uqconvert.methods.base import Method
-from uqconvert.tasks import Task, task_class
+from uqconvert.model import UncertainModel
+from uqconvert.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 KEY = "uqconvert"
-_DTYPES = {
-    "float32": torch.float32,
-    "float64": torch.float64,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-}
+WEIGHTS, _ASSETS = "sampler.", "assets."
 
 
 @dataclass(frozen=True)
@@ -37,81 +32,130 @@ class Manifest:
     """One model without its weights. One that is made of `parts` takes its network from them."""
 
     method: Method
-    task: Task
     plan: Plan
     origin: Origin
-    preprocessing: Preprocessing | None
-    class_names: tuple[str, ...] | None
-    record: dict[str, Any]
-    thresholds: Thresholds
+    state: State
     dtype: torch.dtype
     parts: tuple["Manifest", ...]
 
     @classmethod
     def of(cls, model: UncertainModel) -> "Manifest":
         parts = tuple(map(cls.of, model.sampler.parts()))
-        return cls(
-            model.method,
-            model.task,
-            model.plan,
-            model.origin,
-            model.preprocessing,
-            model.class_names,
-            model.record,
-            model.thresholds,
-            model.dtype,
-            parts,
-        )
+        return cls(model.method, model.plan, model.origin, model.state, model.dtype, parts)
 
     def networks(self) -> list["Manifest"]:
         """The manifests that each stand for one source network, in order."""
         return [network for part in self.parts for network in part.networks()] or [self]
 
 
-def encode(manifest: Manifest, check: Tensor, tolerance: float) -> str:
-    """`check` is the digest of the model's output on the probe, with noise off."""
+@dataclass(frozen=True)
+class Contents:
+    """`check` is the digest of the model's output on the probe, with noise off. `verified` says that a checksum held."""
+
+    manifest: Manifest
+    weights: Mapping[str, Tensor]
+    check: Tensor
+    tolerance: float
+    verified: bool = True
+
+
+class _MethodJson(BaseModel):
+    name: str
+    options: dict[str, Any]
+
+
+class _ModelJson(BaseModel):
+    method: _MethodJson
+    plan: Plan
+    architecture: dict[str, Any]
+    probe: Probe
+    source_output: list[float | None] | None
+    returns_structure: bool
+    dtype: Literal["float32", "float64", "float16", "bfloat16"]
+    parts: list[dict[str, Any]] = Field(max_length=MAX_MEMBERS)
+
+
+class _CheckJson(BaseModel):
+    output: list[float | None]
+    tolerance: float
+
+
+class _FileJson(BaseModel):
+    model: dict[str, Any]
+    check: _CheckJson
+
+
+class _VersionJson(BaseModel):
+    format: StrictInt = Field(ge=1)
+    checksum: str | None = None
+
+
+def encode(contents: Contents) -> tuple[str, dict[str, Tensor]]:
+    """The manifest's text, and all the tensors of the file."""
+    tensors = dict(contents.weights)
     content = {
         "format": FORMAT,
         "written_by": __version__,
-        "model": _to_json(manifest),
-        "check": {"output": _numbers(check), "tolerance": tolerance},
+        "model": _to_json(contents.manifest, tensors, ""),
+        "check": {"output": _numbers(contents.check), "tolerance": contents.tolerance},
     }
+    try:
+        return signed(json.loads(json.dumps(content)), tensors), tensors
+    except TypeError as error:
+        raise UQError(
+            f"The model's record or plan is not JSON: {brief(error)}.", "Keep only plain values in them."
+        ) from error
+
+
+def signed(content: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    return _compact({**content, "checksum": _checksum(content, tensors)})
+
+
+def _checksum(content: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    return checksum(tensors, _compact({key: value for key, value in content.items() if key != "checksum"}))
+
+
+def _compact(content: Mapping[str, Any]) -> str:
     return json.dumps(content, separators=(",", ":"))
 
 
-def decode(text: str) -> tuple[Manifest, Tensor, float]:
+def decode(text: str, tensors: Mapping[str, Tensor]) -> Contents:
     if len(text) > MAX_MANIFEST_BYTES:
         raise damaged(f"its manifest is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
     try:
-        content = json.loads(text)
-        _check_depth(content)
-        _check_format(content["format"])
-        check = content["check"]
-        return _from_json(content["model"]), _tensor(check["output"]), min(float(check["tolerance"]), 0.1)
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-        RuntimeError,
-    ) as error:
-        raise damaged(f"its manifest is not valid ({type(error).__name__}: {brief(error, 80)})") from error
+        version = _VersionJson.model_validate(content := json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise damaged("its manifest is not JSON, or has no format version") from error
+    _check_depth(content)
+    if version.format > FORMAT:
+        raise UQError(
+            f"The file has format {version.format}, and this uqconvert ({__version__}) reads up to {FORMAT}.",
+            "Upgrade uqconvert to a newer release.",
+        )
+    verified = version.format > 1 or version.checksum is not None
+    if verified and version.checksum != _checksum(content, tensors):
+        raise damaged("its contents do not match its checksum")
+    try:
+        read = _FileJson.model_validate(content)
+        manifest = _from_json(read.model, tensors, "", version.format)
+    except (ValidationError, TypeError) as error:  # The second is for an option that its class does not have.
+        raise not_understood(error, verified) from error
+    weights = {name: tensor for name, tensor in tensors.items() if name.startswith(WEIGHTS)}
+    return Contents(manifest, weights, _tensor(read.check.output), min(read.check.tolerance, 0.1), verified)
 
 
 def damaged(why: str) -> UQError:
     return UQError(f"The file is damaged: {why}.", "Copy or download it again, or convert the source again.")
 
 
-def _check_format(version: Any) -> None:
-    if type(version) is not int or version < 1:
-        raise damaged("it has no format version")
-    if version > FORMAT:
-        raise UQError(
-            f"The file has format {version}, and this uqconvert ({__version__}) reads up to {FORMAT}.",
-            "Upgrade uqconvert to a newer release.",
-        )
+def not_understood(error: Exception, verified: bool) -> UQError:
+    """Damage is named only where it is known, since the fault may be ours."""
+    what = " ".join(str(error).split()[:30]) if isinstance(error, ValidationError) else brief(error)
+    return UQError(
+        f"The file{' is intact, but it' * verified} cannot be rebuilt ({type(error).__name__}: {what}).",
+        "Use the versions of uqconvert and of the model's library that wrote it, and please report this."
+        + (not verified) * " A file of format 1 has no checksum, so it may also have been altered.",
+    )
 
 
 def _check_depth(value: Any, depth: int = 0) -> None:
@@ -130,43 +174,42 @@ def _tensor(numbers: list[float | None]) -> Tensor:
     return torch.tensor([float("nan") if value is None else float(value) for value in numbers])
 
 
-def _to_json(manifest: Manifest) -> dict[str, Any]:
-    origin = manifest.origin
+def _to_json(manifest: Manifest, tensors: dict[str, Tensor], place: str) -> dict[str, Any]:
+    """It adds the assets to `tensors`. `place` tells one part's from another's."""
+    origin, preprocessing = manifest.origin, manifest.state.schema.preprocessing
+    for name, content in (preprocessing.assets() if preprocessing else {}).items():
+        tensors[place + _ASSETS + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
     return {
         "method": {"name": manifest.method.name, "options": asdict(manifest.method)},
-        "task": {"name": manifest.task.name, "state": asdict(manifest.task)},
         "plan": manifest.plan.to_dict(),
         "architecture": origin.architecture.to_dict(),
         "probe": asdict(origin.probe),
         "source_output": None if origin.output is None else _numbers(origin.output),
         "returns_structure": origin.returns_structure,
-        "preprocessing": manifest.preprocessing and manifest.preprocessing.to_dict(),
-        "class_names": manifest.class_names,
-        "record": manifest.record,
-        "thresholds": asdict(manifest.thresholds),
+        **manifest.state.to_json(),
         "dtype": str(manifest.dtype).removeprefix("torch."),
-        "parts": [_to_json(part) for part in manifest.parts],
+        "parts": [
+            _to_json(part, tensors, f"{place}parts.{index}.") for index, part in enumerate(manifest.parts)
+        ],
     }
 
 
-def _from_json(raw: Mapping[str, Any]) -> Manifest:
-    if len(raw["parts"]) > MAX_MEMBERS:
-        raise damaged(f"it has more than the limit of {MAX_MEMBERS} members")
-    output = None if raw["source_output"] is None else _tensor(raw["source_output"])
+def _from_json(raw: Any, tensors: Mapping[str, Tensor], place: str, version: int) -> Manifest:
+    read, prefix = _ModelJson.model_validate(raw), place + _ASSETS
+    assets = {
+        name.removeprefix(prefix): t.numpy().tobytes()
+        for name, t in tensors.items()
+        if name.startswith(prefix)
+    }
+    output = None if read.source_output is None else _tensor(read.source_output)
     return Manifest(
-        method_class(raw["method"]["name"])(**raw["method"]["options"]),
-        task_class(raw["task"]["name"])(**raw["task"]["state"]),
-        Plan.from_dict(raw["plan"]),
-        Origin(
-            Architecture.from_dict(raw["architecture"]),
-            Probe(**raw["probe"]),
-            output,
-            bool(raw["returns_structure"]),
+        method_class(read.method.name)(**read.method.options),
+        with_edit_kinds(read.plan) if version == 1 else read.plan,
+        Origin(Architecture.from_dict(read.architecture), read.probe, output, read.returns_structure),
+        State.from_json(raw, assets),
+        getattr(torch, read.dtype),
+        tuple(
+            _from_json(part, tensors, f"{place}parts.{index}.", version)
+            for index, part in enumerate(read.parts)
         ),
-        resolve_preprocessing(raw["preprocessing"]),
-        None if raw["class_names"] is None else tuple(map(str, raw["class_names"])),
-        dict(raw["record"]),
-        TypeAdapter(Thresholds).validate_python(raw.get("thresholds", {})),
-        _DTYPES[raw["dtype"]],
-        tuple(map(_from_json, raw["parts"])),
     )

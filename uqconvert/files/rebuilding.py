@@ -1,6 +1,7 @@
 """Make a model again from its manifest and its tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,17 +11,18 @@ from torch.overrides import TorchFunctionMode
 from uqconvert.architectures import Architecture
 from uqconvert.conversion import build_sampler
 from uqconvert.errors import UQError, brief
-from uqconvert.files.manifest import Manifest, damaged, decode
+from uqconvert.files.manifest import Contents, Manifest, damaged, not_understood
 from uqconvert.graph.copying import made_plain, working_copy
 from uqconvert.graph.heads import resize_head
 from uqconvert.graph.rewriting import join, tensor_at
 from uqconvert.inference.agreement import agree
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import seeded_construction
 from uqconvert.inference.probe import digest
-from uqconvert.inference.state import restore_state
+from uqconvert.inference.weights import restore_state
 from uqconvert.libraries.skeleton import AbandonedError, stop_past, watching
-from uqconvert.methods.base import Setup
+from uqconvert.method import Setup
+from uqconvert.methods.shared.composite import CompositeMethod
+from uqconvert.model import UncertainModel
 
 _ASK_FOR_BASE = "Pass the network that was converted: uq.load(path, base=net), or --arch FILE.py:FACTORY."
 # A file may be smaller than its source, since packing cuts weights away, but not by more than this.
@@ -35,13 +37,14 @@ def check_value(model: UncertainModel) -> Tensor:
     return output.where(output.isfinite(), torch.nan)
 
 
-def restored(text: str, tensors: Mapping[str, Tensor], bases: list[nn.Module]) -> UncertainModel:
-    manifest, check, tolerance = decode(text)
+def restored(contents: Contents, bases: list[nn.Module]) -> UncertainModel:
+    manifest, tensors = contents.manifest, contents.weights
     stored = sum(tensor.numel() for tensor in tensors.values())
     try:
         with seeded_construction(0):
             model = _rebuilt(manifest, _networks(manifest, bases, _LARGEST_SOURCE_RATIO * stored), stored)
             restore_state(model, tensors)
+            _give_calibrations(model, manifest)
             output = check_value(model)
     except UQError:
         raise
@@ -52,10 +55,11 @@ def restored(text: str, tensors: Mapping[str, Tensor], bases: list[nn.Module]) -
             raise UQError(
                 f"The file does not fit the given network: {brief(error)}.", _ASK_FOR_BASE
             ) from error
-        raise damaged(f"its plan does not fit its architecture ({brief(error)})") from error
-    if not agree(output, check, tolerance):
+        raise not_understood(error, contents.verified) from error
+    if not agree(output, contents.check, contents.tolerance):
         raise UQError(
-            "The rebuilt network has the right weights but computes something else, or the file's weights are damaged.",
+            "The rebuilt network has the file's weights but computes something else."
+            + (not contents.verified) * " Or those weights are damaged.",
             _ASK_FOR_BASE,
         )
     return model
@@ -89,8 +93,8 @@ def _built(architecture: Architecture, limit: int) -> nn.Module:
 
 def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module], stored: int) -> UncertainModel:
     method, plan = manifest.method, manifest.plan
-    if manifest.parts:
-        sampler = method.compose([_rebuilt(part, networks, stored) for part in manifest.parts], plan)
+    if manifest.parts and isinstance(method, CompositeMethod):
+        sampler = method.compose([_rebuilt(part, networks, stored) for part in manifest.parts])
     else:
         net = next(networks).to(manifest.dtype)
         example = manifest.origin.probe.inputs().to(torch.device("cpu"), manifest.dtype)
@@ -101,17 +105,20 @@ def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module], stored: int) -> 
         with watching(stop_past(_MOST_ADDED_PARTS, 2 * stored + sum(p.numel() for p in net.parameters()))):
             if plan.head is not None:
                 resize_head(net, plan.head)
-            sampler = build_sampler(method, Setup(net, plan, manifest.task, example))
-    model = UncertainModel(
-        sampler, method, manifest.task, plan, manifest.origin, manifest.preprocessing, manifest.class_names
-    )
-    model.record, model.thresholds = dict(manifest.record), manifest.thresholds
-    return model
+            sampler = build_sampler(method, Setup(net, plan, manifest.state.task, example))
+    return UncertainModel(sampler, method, plan, manifest.origin, replace(manifest.state, calibration=None))
+
+
+def _give_calibrations(model: UncertainModel, manifest: Manifest) -> None:
+    """Once the weights that they are tied to are in place."""
+    for part, own in zip(model.sampler.parts(), manifest.parts, strict=True):
+        _give_calibrations(part, own)
+    model.update(calibration=manifest.state.calibration)
 
 
 def _check_sizes(manifest: Manifest, net: nn.Module, stored: int) -> None:
     """The sizes that one allocation could make absurd."""
-    head, wanted = manifest.plan.head, manifest.task.outputs
+    head, wanted = manifest.plan.head, manifest.state.task.outputs
     if head is not None:
         weight = tensor_at(net, join(head.path, "weight"))
         wanted = max(wanted, head.settings["outputs"] * weight.numel() // max(weight.shape[:2]))

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from uqconvert.architectures import Architecture
 from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
-from uqconvert.files.manifest import KEY, Manifest, encode
+from uqconvert.files.manifest import KEY, Contents, Manifest, decode, encode
 from uqconvert.files.rebuilding import check_value, restored
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.state import copy_of_state, is_finite
+from uqconvert.inference.weights import copy_of_state, is_finite
 from uqconvert.messages import warn
+from uqconvert.model import UncertainModel
 
 
 def save(model: UncertainModel, path: str | PathLike[str]) -> None:
@@ -25,21 +25,23 @@ def save(model: UncertainModel, path: str | PathLike[str]) -> None:
     path = Path(path)
     _check_worth_saving(model)
     check_replaceable(path)
-    manifest, tensors = Manifest.of(model), copy_of_state(model)
+    with model.sampler.lock:
+        contents = Contents(Manifest.of(model), copy_of_state(model), check_value(model), _tolerance(model))
+    weights = contents.weights
     if broken := [
-        name for name, _ in model.named_parameters() if name in tensors and not is_finite(tensors[name])
+        name for name, _ in model.named_parameters() if name in weights and not is_finite(weights[name])
     ]:
         raise UQError(
             f"The weight {broken[0]} is NaN or infinite.", "Convert again, and train at a lower rate."
         )
-    check, tolerance = check_value(model), _tolerance(model)
-    text = encode(manifest, check, tolerance)
-    if not _is_custom(manifest) and not _rebuilds(text, tensors):
+    text, tensors = encode(contents)
+    read_back = _read_back(text, tensors)
+    if not _is_custom(contents.manifest) and not _rebuilds(read_back):
         warn(
-            f"{manifest.origin.architecture.describe()}, built by name, is not the network that was converted. "
+            f"{model.origin.architecture.describe()}, built by name, is not the network that was converted. "
             "To load this file, pass base= or --arch."
         )
-        text = encode(_as_custom(manifest), check, tolerance)
+        text, tensors = encode(replace(contents, manifest=_as_custom(contents.manifest)))
     with replacing(path) as temporary:
         save_file(tensors, temporary, {KEY: text})
 
@@ -50,14 +52,14 @@ def load(path: str | PathLike[str], base: nn.Module | Sequence[nn.Module] | None
     `base` is an untrained network of an architecture that no library names, or a list of them for an
     ensemble. It is left untouched.
     """
-    text, tensors = _read(Path(path))
     return restored(
-        text, tensors, [] if base is None else [base] if isinstance(base, nn.Module) else list(base)
+        decode(*_read(Path(path))),
+        [] if base is None else [base] if isinstance(base, nn.Module) else list(base),
     )
 
 
 def _check_worth_saving(model: UncertainModel) -> None:
-    if not isinstance(model, UncertainModel) or model.method.deterministic:
+    if not isinstance(model, UncertainModel) or model.deterministic:
         raise UQError(
             "Only a model with uncertainty can be saved.",
             "Pass what uq.convert returns for one of the methods.",
@@ -116,9 +118,24 @@ def _as_custom(manifest: Manifest) -> Manifest:
     return replace(manifest, origin=origin, parts=tuple(map(_as_custom, manifest.parts)))
 
 
-def _rebuilds(text: str, tensors: Mapping[str, Tensor]) -> bool:
+def _read_back(text: str, tensors: Mapping[str, Tensor]) -> Contents:
     try:
-        restored(text, tensors, [])
+        return decode(text, tensors)
+    except UQError as error:
+        cause = error.cause.removeprefix("The file is damaged: ")
+        remedy = (
+            error.remedy
+            if cause == error.cause
+            else "Keep less in model.record, or convert with a smaller example_input."
+        )
+        raise UQError(
+            f"The model was not saved, since the file could not be loaded again: {cause}", remedy
+        ) from error
+
+
+def _rebuilds(contents: Contents) -> bool:
+    try:
+        restored(contents, [])
     except UQError:
         return False
     return True

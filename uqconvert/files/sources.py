@@ -22,13 +22,13 @@ from uqconvert.files.formats import is_converted
 from uqconvert.files.identify import fit, identify, mismatch
 from uqconvert.libraries import timm_models, torchvision_models
 
-__all__ = ["Source", "build_named", "is_converted", "load_source"]
+__all__ = ["LoadedModel", "build_named", "is_converted", "load_source"]
 
 _ENDINGS = re.compile(r"(\.(pt|pth|th|bin|ckpt|tar|safetensors|pkl))+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadedModel:
     net: nn.Module  # In eval mode, on the CPU, in float32.
     how: str  # One line on what was assumed, and from what.
     stem: str  # Names the default output.
@@ -37,7 +37,7 @@ class Source:
 
 def load_source(
     model: str, *, arch: str | None = None, weights: str = "auto", trust_pickle: bool = False
-) -> Source:
+) -> LoadedModel:
     """Load a checkpoint file, a model folder, an `hf-hub:` name, a timm name or `torchvision:NAME`."""
     if weights not in ("auto", "ema", "raw"):
         raise UQError(f"--weights cannot be {weights!r}.", "Choose auto, ema or raw.")
@@ -53,7 +53,7 @@ def load_source(
         net, how = _from_publisher(model, path, arch, weights)
     net.cpu().float().eval()
     _check_finite(model, net)
-    return Source(net, how, _stem(model, path), path)
+    return LoadedModel(net, how, _stem(model, path), path)
 
 
 def _existing_path(model: str) -> Path | None:

@@ -11,7 +11,7 @@ from uqconvert.graph.layers import kind_of
 from uqconvert.graph.rewriting import first_weight
 
 
-def random_batch(*shape: int) -> Inputs:
+def _random_batch(*shape: int) -> Inputs:
     return Inputs.of(torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)))
 
 
@@ -38,7 +38,7 @@ def _guesses(net: nn.Module) -> Iterator[Inputs]:
         yield Inputs.of({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})
     first = next((module for module in net.modules() if kind_of(module) in ("linear", "conv")), None)
     if isinstance(first, nn.Linear):
-        yield random_batch(first.in_features)
+        yield _random_batch(first.in_features)
     elif isinstance(first, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         for side in (64, 32, 28, 224) if len(first.kernel_size) < 3 else (16, 32):
-            yield random_batch(first.in_channels, *[side] * len(first.kernel_size))
+            yield _random_batch(first.in_channels, *[side] * len(first.kernel_size))

@@ -10,11 +10,15 @@ from pydantic import TypeAdapter
 
 @dataclass(frozen=True)
 class Edit:
-    """`settings` is JSON, and holds all that the method needs to make the edit again."""
+    """`action` is wording for people. `settings` is JSON, and holds all that the method needs to make the edit again.
+
+    `kind` tells a method's edits apart. Files hold it, so it never changes.
+    """
 
     path: str
     action: str
     settings: dict[str, Any] = field(default_factory=dict)
+    kind: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The converted model, and the passes that make sampling fast."""
+"""Prediction from a sampler and its state, and the passes that make sampling fast."""

@@ -1,9 +1,10 @@
-"""Notice that tensors have changed, without reading all of them."""
+"""Notice that tensors have changed: quickly from a sample of them, or surely from a checksum."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+import xxhash
+from torch import Tensor, nn
 
 _VALUES_PER_TENSOR = 4096
 
@@ -21,6 +22,22 @@ class Fingerprint:
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:
         return _identity(tensors) == self.identity and torch.equal(self._read(), self.values)
+
+
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers, in a fraction of the time that `state_dict` takes."""
+    kinds = (kind for module in model.modules() for kind in (module._parameters, module._buffers))
+    return [tensor for kind in kinds for tensor in kind.values() if tensor is not None]
+
+
+def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
+    """Of every byte, whatever the device and the layout in memory."""
+    state = xxhash.xxh3_128(text.encode(errors="backslashreplace"))
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu()
+        state.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        state.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data if tensor.numel() else b"")
+    return state.hexdigest()
 
 
 def _identity(tensors: Sequence[Tensor]) -> list[tuple[int, int, int]]:

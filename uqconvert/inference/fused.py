@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-class Packed:
+class ReorderedWeight:
     """A weight in oneDNN's layout for the latest shape of input. Any other layout is converted in each call,
     which can take ten times as long as the convolution."""
 
@@ -28,19 +28,19 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Weights:
+class FoldedWeights:
     """`scale` is the norm's gain where it has not been folded in. `packed` is `weight` in oneDNN's layout."""
 
     weight: Tensor
     bias: Tensor | None
     scale: Tensor | None = None
-    packed: Packed | None = None
+    packed: ReorderedWeight | None = None
 
 
 class FusedConv(nn.Module):
     """Reads the live tensors of `conv` and `norm` in `fold`. A draw substitutes `current`."""
 
-    current: Weights | None = None
+    current: FoldedWeights | None = None
     owns_residual = False
 
     def __init__(
@@ -55,7 +55,7 @@ class FusedConv(nn.Module):
             list(conv.dilation),
             conv.groups,
         )
-        self._fixed: dict[tuple[torch.dtype, bool], Weights] = {}
+        self._fixed: dict[tuple[torch.dtype, bool], FoldedWeights] = {}
 
     def _dtype(self) -> torch.dtype:
         device = self.conv.weight.device.type
@@ -76,21 +76,23 @@ class FusedConv(nn.Module):
         return scale, bias if norm.bias is None else bias + norm.bias
 
     @torch.no_grad()
-    def fold(self, pack: bool, with_norm: bool = True) -> Weights:
+    def fold(self, pack: bool, with_norm: bool = True) -> FoldedWeights:
         scale, bias = self._scale_and_bias() if with_norm else (None, None)
         weight = self.conv.weight.detach() if scale is None else self.conv.weight * scale.view(-1, 1, 1, 1)
         weight = weight.to(self._dtype(), memory_format=torch.channels_last)
-        packed = Packed(weight, self.geometry, self.input_shape) if pack and _has_kernel(weight) else None
-        return Weights(weight, None if bias is None else bias.detach().to(weight.dtype), None, packed)
+        packed = (
+            ReorderedWeight(weight, self.geometry, self.input_shape) if pack and _has_kernel(weight) else None
+        )
+        return FoldedWeights(weight, None if bias is None else bias.detach().to(weight.dtype), None, packed)
 
     @torch.no_grad()
-    def fold_lazily(self) -> Weights:
+    def fold_lazily(self) -> FoldedWeights:
         """For a draw that changes only the norm: `forward` scales the weight or the output, whichever is smaller."""
         scale, bias = self._scale_and_bias()
         fixed = self._fixed_weights(with_norm=False)
-        return Weights(fixed.weight, bias, scale, fixed.packed)
+        return FoldedWeights(fixed.weight, bias, scale, fixed.packed)
 
-    def _fixed_weights(self, with_norm: bool) -> Weights:
+    def _fixed_weights(self, with_norm: bool) -> FoldedWeights:
         key = (self._dtype(), with_norm)
         if key not in self._fixed:
             with torch.inference_mode(False):
@@ -103,16 +105,18 @@ class FusedConv(nn.Module):
         if scale is not None and bias is not None:
             positions = x.numel() // (x.shape[-3] * self.conv.stride[0] * self.conv.stride[1])
             if positions < 2 * weights.weight[0].numel():
-                y = self._convolve(x, Weights(weights.weight, None, None, weights.packed), None, relu=False)
+                y = self._convolve(
+                    x, FoldedWeights(weights.weight, None, None, weights.packed), None, relu=False
+                )
                 return _finish(
                     torch.addcmul(bias.to(y).view(-1, 1, 1), y, scale.to(y).view(-1, 1, 1), out=y),
                     residual,
                     self.relu,
                 )
-            weights = Weights((weights.weight * scale.view(-1, 1, 1, 1)).to(x.dtype), bias.to(x.dtype))
+            weights = FoldedWeights((weights.weight * scale.view(-1, 1, 1, 1)).to(x.dtype), bias.to(x.dtype))
         return self._convolve(x, weights, residual, self.relu)
 
-    def _convolve(self, x: Tensor, weights: Weights, residual: Tensor | None, relu: bool) -> Tensor:
+    def _convolve(self, x: Tensor, weights: FoldedWeights, residual: Tensor | None, relu: bool) -> Tensor:
         tracked = torch.is_grad_enabled() and (
             x.requires_grad or (residual is not None and residual.requires_grad)
         )

@@ -14,24 +14,42 @@ def is_random_module(module: nn.Module, varied: Collection[nn.Module]) -> bool:
 
 
 def random_nodes(trace: Trace, slots: Collection[Slot]) -> set[fx.Node]:
-    """The nodes that noise, or one of the tensors in `slots`, feeds."""
-    varied = {module for module, _ in slots}
-    nodes = [node for node in trace.graph.nodes if node.op not in ("placeholder", "output")]
-    random = {
+    """The nodes that noise, or one of the tensors in `slots`, feeds, and those whose memory such a node writes to."""
+    nodes, random = _operations(trace), _noisy_nodes(trace, slots)
+    while True:
+        unsafe = _unsafe_storage(nodes, random)
+        more = {node for node in nodes if (node.meta["storage"] | node.meta["mutates"]) & unsafe} - random
+        if not more:
+            return random
+        random = _with_users(nodes, random | more)
+
+
+def writes_noise_in_place(trace: Trace, slots: Collection[Slot]) -> bool:
+    """Whether a draw's values overwrite a tensor that was the same for all draws, which `torch.vmap` cannot do."""
+    noisy = _noisy_nodes(trace, slots)
+    return any(node.meta["mutates"] and node.all_input_nodes[0] not in noisy for node in noisy)
+
+
+def _operations(trace: Trace) -> list[fx.Node]:
+    return [node for node in trace.graph.nodes if node.op not in ("placeholder", "output")]
+
+
+def _noisy_nodes(trace: Trace, slots: Collection[Slot]) -> set[fx.Node]:
+    varied, nodes = {module for module, _ in slots}, _operations(trace)
+    sources = {
         node
         for node in nodes
         if trace.slot(node) in slots
         or ((module := trace.module(node)) is not None and is_random_module(module, varied))
     }
-    while True:
-        for node in nodes:
-            if any(source in random for source in node.all_input_nodes):
-                random.add(node)
-        unsafe = _unsafe_storage(nodes, random)
-        more = {node for node in nodes if (node.meta["storage"] | node.meta["mutates"]) & unsafe} - random
-        if not more:
-            return random
-        random |= more
+    return _with_users(nodes, sources)
+
+
+def _with_users(nodes: list[fx.Node], found: set[fx.Node]) -> set[fx.Node]:
+    for node in nodes:
+        if any(source in found for source in node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _unsafe_storage(nodes: list[fx.Node], random: set[fx.Node]) -> set[int]:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from uqconvert.graph.layers import fused_layers, is_plain_batch_norm, kind_of
 from uqconvert.graph.rewriting import first_weight
 from uqconvert.graph.tracing import Trace, has_hooks
+from uqconvert.inference.features import record
 from uqconvert.inference.fused import FusedConv
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
@@ -65,7 +66,9 @@ def _reuse_residuals(trace: Trace, random: set[fx.Node], fused: dict[fx.Node, nn
     """Let a step add onto its residual where that is a fused step's own memory, and nothing will read it again."""
     done: set[fx.Node] = set()
     for node in trace.graph.nodes:
-        if isinstance(step := fused.get(node), FusedConv):
+        if node.target is record:
+            done.add(node)
+        elif isinstance(step := fused.get(node), FusedConv):
             residual = node.all_input_nodes[-1]
             if (
                 len(node.all_input_nodes) == 2

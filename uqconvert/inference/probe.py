@@ -16,14 +16,14 @@ from uqconvert.limits import MAX_PROBE_ELEMENTS
 _WHOLE_TYPES = {
     str(t): t for t in (torch.int64, torch.int32, torch.int16, torch.uint8, torch.int8, torch.bool)
 }
-_VALUES_KEPT = 2048
+_VALUES_KEPT, _WHOLE_NUMBERS_KEPT = 2048, 2**16
 _DEFAULT_RANGE = (0.05, 2)
 
 
 @dataclass(frozen=True)
 class Probe:
     """JSON for each argument. Floats keep only their shape and range. Whole numbers, such as token ids, keep their
-    values, since made-up ones might not be valid."""
+    values, since made-up ones might not be valid; of a large tensor, the first ones are repeated."""
 
     args: list[Any]
     kwargs: dict[str, Any]
@@ -51,7 +51,11 @@ def digest(output: Tensor) -> Tensor:
 def _describe(value: Any) -> dict[str, Any]:
     if isinstance(value, Tensor):
         if not value.is_floating_point():
-            return {"shape": list(value.shape), "dtype": str(value.dtype), "values": value.flatten().tolist()}
+            return {
+                "shape": list(value.shape),
+                "dtype": str(value.dtype),
+                "values": value.flatten()[:_WHOLE_NUMBERS_KEPT].tolist(),
+            }
         return {"shape": list(value.shape), **_usual_range(value)}
     if isinstance(value, tuple | list):
         return {"items": [_describe(item) for item in value]}
@@ -82,6 +86,6 @@ def _make(spec: dict[str, Any], generator: np.random.RandomState) -> Any:
             "Use a smaller one.",
         )
     if "values" in spec:
-        return torch.tensor(spec["values"], dtype=_WHOLE_TYPES[spec["dtype"]]).reshape(spec["shape"])
+        return torch.tensor(np.resize(spec["values"], spec["shape"]), dtype=_WHOLE_TYPES[spec["dtype"]])
     low, high = spec.get("range", _DEFAULT_RANGE)
     return torch.tensor(generator.uniform(low, high, spec["shape"]), dtype=torch.float32)

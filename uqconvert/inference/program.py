@@ -14,21 +14,35 @@ from uqconvert.graph.layers import kind_of
 from uqconvert.graph.rewriting import Slot, substituted
 from uqconvert.graph.tracing import Trace, trace
 from uqconvert.inference import passes
+from uqconvert.inference.features import add_taps
 from uqconvert.inference.fused import FusedConv
-from uqconvert.inference.partition import random_nodes
+from uqconvert.inference.partition import random_nodes, writes_noise_in_place
 
 Values = list[tuple[nn.Module, str, Any]]
 
 
 class Program:
-    """`slots` are the tensors that draws substitute. With `training`, nothing that learns or varies is fused."""
+    """`slots` are the tensors that draws substitute. With `training`, nothing that learns or varies is fused.
+
+    The inputs of the layers in `tapped` can be recorded as features.
+    """
 
     def __init__(
-        self, net: nn.Module, example: Inputs, slots: Collection[Slot], *, fuse: bool, training: bool = False
+        self,
+        net: nn.Module,
+        example: Inputs,
+        slots: Collection[Slot],
+        *,
+        fuse: bool,
+        training: bool = False,
+        tapped: Collection[str] = (),
     ) -> None:
         traced = trace(net, example)
         passes.drop_identities(traced)
+        taps = add_taps(traced, tapped)
         random = random_nodes(traced, slots)
+        self.fuses, self.tapped, self.taps_in_tail = fuse, set(taps.values()), bool(random & taps.keys())
+        overwrites = writes_noise_in_place(traced, slots)
         self.channels_last = fuse and any(isinstance(module, nn.Conv2d) for module in net.modules())
         heads = passes.full_precision_heads(traced)
         calls = heads | (_optimise(traced, random, heads, training) if fuse else {})
@@ -53,7 +67,7 @@ class Program:
         # torch.vmap runs convolutions and fused attention no faster than a loop does.
         attends = any(node.target is F.scaled_dot_product_attention for node in tail)
         heavy = any(kind_of(m) == "conv" or isinstance(m, nn.MultiheadAttention) for m in called)
-        self.batches_draws = not (attends or heavy or traced.opaque)
+        self.batches_draws = not (attends or heavy or traced.opaque or overwrites)
 
     def _split(self, traced: Trace, random: set[fx.Node], calls: dict[fx.Node, nn.Module]) -> None:
         *nodes, output = traced.graph.nodes

@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,11 @@ from uqconvert.graph.proxy import StaleTrace
 from uqconvert.graph.rewriting import first_weight, slots_of, substituted
 from uqconvert.graph.tracing import has_hooks
 from uqconvert.inference.agreement import agree
-from uqconvert.inference.fingerprint import Fingerprint
+from uqconvert.inference.features import Features, recording
+from uqconvert.inference.fingerprint import Fingerprint, tensors_of
 from uqconvert.inference.noise import Draw, NoiseLayer, Variation
 from uqconvert.inference.program import Program, Values
-from uqconvert.messages import logger
+from uqconvert.messages import warn_of_fallback
 
 _CACHE_BYTES = 512 * 2**20
 _PROGRAMS_KEPT = 8
@@ -36,6 +38,7 @@ class Built:
     fingerprint: Fingerprint
     prepared: dict[Hashable, Values] = field(default_factory=dict)
     prepared_for: Hashable = None
+    centre: dict[Hashable, Values] = field(default_factory=dict)
     batches_draws: bool = True
     noise: dict[str, Any] = field(default_factory=dict)
 
@@ -52,6 +55,7 @@ class Runner:
         self.lock = threading.RLock()
         # For export: only the network's own ops, on its own weights.
         self.portable = False
+        self.has_warned = False
 
     def values(self, draw: Draw | None) -> Values:
         values: Values = []
@@ -70,27 +74,48 @@ class Runner:
             with substituted(noise + (self.values(draw) if values is None else values)):
                 yield
 
-    def plain(self, inputs: Inputs, draw: Draw | None) -> Tensor:
-        with self.under(draw):
+    def plain(self, inputs: Inputs, draw: Draw | None, features: Features | None = None) -> Tensor:
+        with self.under(draw), recording(features, self.net):
             return inputs.call(self.net)
 
-    def infer(self, inputs: Inputs, draws: "DrawPlan") -> Iterator[Tensor]:
-        """Outputs [some draws, batch, ...], in order, without gradients."""
-        built, shared = self._start(inputs, draws.draw(0), training=False)
-        done = 0
+    def paths(self) -> set[Literal["fused", "unfused", "plain"]]:
+        """How the inputs that it has seen are run."""
+        programs = [built.program for built in self.built.values()]
+        return {"plain" if each is None else "fused" if each.fuses else "unfused" for each in programs}
+
+    def fall_back(self, reason: str) -> None:
+        if not self.has_warned:
+            warn_of_fallback(reason)
+        self.has_warned = True
+
+    def infer(self, inputs: Inputs, draws: "DrawPlan", features: Features | None = None) -> Iterator[Tensor]:
+        """Outputs [some draws, batch, ...], in order, without gradients. Features cost a tail only if noise feeds them."""
+        built, shared = self._start(inputs, draws.draw(0), False, features)
+        done, is_centre = 0, draws.seed is None
         try:
-            if built.program is not None and not self.portable:
-                for outputs in self._tails(built, built.program, shared, inputs.batch_size, draws):
+            if (program := built.program) is not None:
+                if is_centre or (features is not None and (program.taps_in_tail or features.pending)):
+                    centre = self._centre(built, program, shared, features)
+                    if is_centre:
+                        yield centre[None]
+                        return
+                features = None
+                for outputs in self._tails(built, program, shared, inputs.batch_size, draws):
                     yield outputs
                     done += len(outputs)
-            elif built.program is not None:
-                for index in draws.indices:
-                    yield self._tail(built.program, shared, draws.draw(index))[None]
-                    done += 1
         except StaleTrace:
-            self._retrace(inputs, draws.draw(0), training=False)
+            self._retrace(inputs, draws.draw(0), False, frozenset() if features is None else features.paths)
+        if features is not None and not is_centre:
+            self.plain(inputs, None, features)
         for index in draws.indices[done:]:
-            yield self.plain(inputs, draws.draw(index))[None]
+            yield self.plain(inputs, draws.draw(index), features if is_centre else None)[None]
+
+    def _centre(self, built: Built, program: Program, shared: Any, features: Features | None) -> Tensor:
+        with self.lock:
+            if (precision := self._precision()) not in built.centre:
+                built.centre[precision] = program.prepare(self.values(None), keep=True)
+            with recording(features, self.net, program.tapped):
+                return self._tail(program, shared, None, None if self.portable else built.centre[precision])
 
     def train(self, inputs: Inputs, draws: Sequence[Draw]) -> list[Tensor]:
         """Differentiable outputs. A frozen trunk is folded, and any trunk runs once for all the draws."""
@@ -110,6 +135,9 @@ class Runner:
     def _tails(
         self, built: Built, program: Program, shared: Any, rows: int, draws: "DrawPlan"
     ) -> Iterator[Tensor]:
+        if self.portable:
+            yield from (self._tail(program, shared, draws.draw(index))[None] for index in draws.indices)
+            return
         size = program.bytes_per_draw(
             t for slots in self.slots.values() if (t := getattr(*slots[0])) is not None
         )
@@ -126,10 +154,7 @@ class Runner:
         if not left:
             return
         keep = draws.recurs and size * draws.count <= _CACHE_BYTES
-        key = (
-            draws.key,
-            torch.is_autocast_enabled(self._device()) and torch.get_autocast_dtype(self._device()),
-        )
+        key = draws.key, self._precision()
         if keep and built.prepared_for != key:
             built.prepared, built.prepared_for = {}, key
         prepared = built.prepared if keep else {}
@@ -153,34 +178,40 @@ class Runner:
                     torch.arange(span.start, span.stop, device=self._device())
                 )
             except (RuntimeError, TypeError, ValueError) as error:
-                logger.debug("Draws cannot be batched: %s", brief(error))
+                self.fall_back(f"its draws cannot be batched ({brief(error)})")
                 built.batches_draws = False
         return None
 
     def _device(self) -> Any:
         return first_weight(self.owner).device.type
 
-    def _key(self, inputs: Inputs, training: bool) -> Hashable:
+    def _precision(self) -> Hashable:
+        return torch.is_autocast_enabled(device := self._device()) and torch.get_autocast_dtype(device)
+
+    def _key(self, inputs: Inputs, training: bool, tapped: frozenset[str]) -> Hashable:
         state = [(id(module), module.training, has_hooks(module)) for module in self.net.modules()]
         learning = [parameter.requires_grad for parameter in self.net.parameters()] if training else []
-        return inputs.signature(), training, tuple(state), tuple(learning)
+        return inputs.signature(), training, tapped, tuple(state), tuple(learning)
 
     def _watched(self, program: Program | None, training: bool) -> list[Tensor]:
         if training:
             return program.folded_tensors() if program else []
-        modules = list(self.owner.modules())
-        return [
-            t
-            for module in modules
-            for kept in (module._parameters, module._buffers)
-            for t in kept.values()
-            if t is not None
-        ]
+        return tensors_of(self.owner)
 
-    def _start(self, inputs: Inputs, draw: Draw | None, training: bool) -> tuple[Built, Any]:
+    def _start(
+        self, inputs: Inputs, draw: Draw | None, training: bool, features: Features | None = None
+    ) -> tuple[Built, Any]:
         """A current program for these inputs, and the values of its trunk."""
+        tapped = frozenset() if features is None else features.paths
+
+        def with_trunk(built: Built) -> tuple[Built, Any]:
+            if built.program is None:
+                return built, None
+            with recording(features, self.net, built.program.tapped):
+                return built, built.program.trunk(inputs)
+
         with self.lock:
-            key = self._key(inputs, training)
+            key = self._key(inputs, training, tapped)
             exact_key = (key, inputs.shapes())
             # A trace that went stale halfway through a pass would leave the other processes waiting.
             key = exact_key if exact_key in self.built or current_shard() else key
@@ -188,59 +219,61 @@ class Runner:
             if built is None or not built.fingerprint.matches(self._watched(built.program, training)):
                 try:
                     built = self._build(
-                        key, inputs if key is exact_key else inputs.rows(slice(2)), draw, training
+                        key, inputs if key is exact_key else inputs.rows(slice(2)), draw, training, tapped
                     )
                 except RuntimeError:
                     # An input with no batch axis may have been cut, if it is as long as the batch.
-                    built = self._retrace(inputs, draw, training)
+                    built = self._retrace(inputs, draw, training, tapped)
             try:
-                return built, built.program and built.program.trunk(inputs)
+                return with_trunk(built)
             except StaleTrace:
-                built = self._retrace(inputs, draw, training)
-                return built, built.program and built.program.trunk(inputs)
+                return with_trunk(self._retrace(inputs, draw, training, tapped))
 
-    def _retrace(self, inputs: Inputs, draw: Draw | None, training: bool) -> Built:
+    def _retrace(
+        self, inputs: Inputs, draw: Draw | None, training: bool, tapped: frozenset[str] = frozenset()
+    ) -> Built:
         """The network's code depends on a size, so inputs of just this shape get their own program."""
         with self.lock:
-            key = (self._key(inputs, training), inputs.shapes())
-            return self._build(key, inputs, draw, training)
+            return self._build(
+                (self._key(inputs, training, tapped), inputs.shapes()), inputs, draw, training, tapped
+            )
 
-    def _build(self, key: Hashable, example: Inputs, draw: Draw | None, training: bool) -> Built:
+    def _build(
+        self, key: Hashable, example: Inputs, draw: Draw | None, training: bool, tapped: frozenset[str]
+    ) -> Built:
         self.built.pop(key, None)
-        example = example.map(Tensor.detach)
+        example, program = example.map(Tensor.detach), None
         draw = Draw(0, 0, 0) if draw is None or draw.seed is None else draw
+        slots = {slot for slots in self.slots.values() for slot in slots}
         with torch.autocast(self._device(), enabled=False), torch.no_grad():
             expected = self._without_effects(lambda: self.plain(example, draw))
-            fused = None if self.portable else self._checked(example, draw, expected, True, training)
-            program = fused or self._checked(example, draw, expected, False, training)
+            for fuse in (False,) if self.portable else (True, False):
+                try:
+                    candidate = Program(self.net, example, slots, fuse=fuse, training=training, tapped=tapped)
+                    output = self._without_effects(partial(self._trial, candidate, example, draw, training))
+                    fault = None if agree(output, expected) else "disagrees with the network's own code"
+                except Exception as error:  # The plain path has run, so whatever fails here only costs speed.
+                    fault = f"fails ({type(error).__name__}: {brief(error)})"
+                if fault is None:
+                    program = candidate
+                    break
+                if not (fuse and training and self._draws_its_own_noise(example, draw)):
+                    self.fall_back(f"its {'fused' if fuse else 'unfused'} program {fault}")
         while len(self.built) >= _PROGRAMS_KEPT:
             del self.built[next(iter(self.built))]
         self.built[key] = Built(program, Fingerprint(self._watched(program, training)))
         return self.built[key]
 
-    def _checked(
-        self, example: Inputs, draw: Draw, expected: Tensor, fuse: bool, training: bool
-    ) -> Program | None:
-        def run_twice(program: Program) -> Tensor:
-            # The second pass shows whether the first one damaged the trunk's values.
-            shared, values = program.trunk(example), program.prepare(self.values(draw), keep=False)
-            first = self._tail(program, shared, draw, values)
-            return first if training else self._tail(program, shared, draw, values)
+    def _draws_its_own_noise(self, example: Inputs, draw: Draw) -> bool:
+        """A network's own dropout follows the layout in memory, so a fused program cannot be checked against it."""
+        both = self._without_effects(lambda: torch.stack([self.plain(example, draw) for _ in range(2)]))
+        return not torch.equal(*both)
 
-        try:
-            program = Program(
-                self.net,
-                example,
-                {slot for slots in self.slots.values() for slot in slots},
-                fuse=fuse,
-                training=training,
-            )
-            if agree(self._without_effects(lambda: run_twice(program)), expected):
-                return program
-            logger.debug("A program (fuse=%s) disagrees with the plain path", fuse)
-        except Exception as error:  # The plain path has run, so whatever fails here only costs speed.
-            logger.debug("A program (fuse=%s) fails: %s", fuse, brief(error))
-        return None
+    def _trial(self, program: Program, example: Inputs, draw: Draw, training: bool) -> Tensor:
+        """The second pass shows whether the first one damaged the trunk's values."""
+        shared, values = program.trunk(example), program.prepare(self.values(draw), keep=False)
+        first = self._tail(program, shared, draw, values)
+        return first if training else self._tail(program, shared, draw, values)
 
     def _without_effects(self, run: Callable[[], Tensor]) -> Tensor:
         """In train mode a pass moves norm statistics and the global generator."""

@@ -1,10 +1,11 @@
 """What turns inputs into draws. Most methods use `NetworkSampler`; the others subclass `Sampler`."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import updates_statistics
+from uqconvert.inference.features import Features
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.runner import DrawPlan, Runner
 from uqconvert.options import check_range
@@ -20,7 +22,10 @@ from uqconvert.tasks.prediction import Draws
 
 @dataclass(frozen=True)
 class Request:
-    """`plain` asks for the network's own forward code, which is differentiable, and not the fast path."""
+    """All that one call chooses, so that none of it is kept on the model.
+
+    `plain` asks for the network's own forward code, which is differentiable, and not the fast path.
+    """
 
     samples: int | None = None
     seed: int = 0
@@ -28,10 +33,18 @@ class Request:
     plain: bool = False
     # Only this one of the draws. A sampler that gets all of them from one pass gives them all.
     only: int | None = None
+    noise: bool = True
+    # The modules keep their own modes, as a training step needs. Otherwise all are in eval mode.
+    training: bool = False
+    features: Features | None = None
 
     def __post_init__(self) -> None:
         if self.samples is not None:
             check_range("samples", self.samples, at_least=1)
+
+    @property
+    def pending_features(self) -> Features | None:
+        return self.features if self.features is not None and self.features.pending else None
 
 
 class Criterion(Protocol):
@@ -48,6 +61,30 @@ class Sampler(nn.Module, ABC):
     # In train mode these norms use and track batch statistics, unless frozen. All others never do.
     adapting_norms: Sequence[nn.Module] = ()
     statistics_frozen: bool = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"lock": threading.RLock()})
+
+    @contextmanager
+    def serving(self, request: Request) -> Iterator[None]:
+        """A network reads its mode from its own modules, so they hold the request's mode, and other threads wait."""
+        with self.lock:
+            training = [] if request.training else [module for module in self.modules() if module.training]
+            for module in training:
+                if module.training:  # Its parent's call has usually reached it.
+                    module.train(False)
+            try:
+                yield
+            finally:
+                for module in training:
+                    module.training = True
 
     @abstractmethod
     def count(self, samples: int | None) -> int:
@@ -69,6 +106,14 @@ class Sampler(nn.Module, ABC):
     def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
         return criterion(self.training_draw(inputs))
 
+    def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
+        """`centre`, from a pass that also fills in `features`."""
+        if features is not None:
+            raise UQError(
+                "This method's sampler gives no features.", "Use detector='entropy', which needs none."
+            )
+        return self.centre(inputs, plain)
+
     def source_net(self) -> nn.Module | None:
         """A network that computes what the source did, as long as its weights have not been trained."""
         return None
@@ -88,7 +133,7 @@ class Sampler(nn.Module, ABC):
         """The converted models that this one is made of."""
         return ()
 
-    def train(self, mode: bool = True) -> "Sampler":
+    def train(self, mode: bool = True) -> Self:
         super().train(mode)
         adapting = set() if self.statistics_frozen else set(self.adapting_norms)
         nested = {module for part in self.parts() for module in part.modules()}
@@ -163,13 +208,19 @@ class NetworkSampler(Sampler):
             count, self.members, request.seed, request.per_input, count <= self.count(None), request.only
         )
         plain = (self.runner.plain(inputs, plan.draw(index))[None] for index in plan.indices)
-        chunks = plain if request.plain else self.runner.infer(inputs, plan)
+        chunks = plain if request.plain else self.runner.infer(inputs, plan, request.pending_features)
         return (Draws(_with_batch_axis(chunk, inputs, axis=1)) for chunk in chunks)
 
     def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
+        return self.centre_and_features(inputs, plain, None)
+
+    def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
+        return _with_batch_axis(self.without_noise(inputs, plain, features), inputs)
+
+    def without_noise(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
         if plain:
-            return _with_batch_axis(self.runner.plain(inputs, None), inputs)
-        return _with_batch_axis(next(self.runner.infer(inputs, DrawPlan(1, 1, None, recurs=True)))[0], inputs)
+            return self.runner.plain(inputs, None, features)
+        return next(self.runner.infer(inputs, DrawPlan(1, 1, None), features))[0]
 
     def full_output(self, inputs: Inputs) -> Any:
         with self.runner.under(None):
@@ -191,6 +242,13 @@ class NetworkSampler(Sampler):
 
     def source_net(self) -> nn.Module | None:
         return self.net
+
+
+class NoiselessSampler(NetworkSampler):
+    """A network as it is. Any noise layers that it has stay off."""
+
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        yield Draws(self.centre_and_features(inputs, request.plain, request.pending_features)[None])
 
 
 def _with_batch_axis(output: Tensor, inputs: Inputs, axis: int = 0) -> Tensor:

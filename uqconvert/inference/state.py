@@ -1,57 +1,118 @@
-"""A model's tensors, each stored once, and the way back."""
+"""All that a model knows besides its weights, as frozen values that are replaced whole."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
 
-from uqconvert.errors import UQError
-
-
-def unique_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The live tensors of `state_dict`. A tied one stands under its first name only."""
-    first_names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return {
-        name: t
-        for name, t in model.state_dict(keep_vars=True).items()
-        if isinstance(t, Tensor) and first_names[id(t)] == name
-    }
+from uqconvert.architectures import Architecture
+from uqconvert.data.preprocessing import Preprocessing, resolve_preprocessing
+from uqconvert.decisions.thresholds import Thresholds
+from uqconvert.inference.probe import Probe
+from uqconvert.tasks import Task, task_class
 
 
-def is_finite(tensor: Tensor) -> bool:
-    """By the extremes, which takes one read and no memory."""
-    return not tensor.numel() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the source. `output` is its digest on the probe, or None once it has a new head."""
+
+    architecture: Architecture
+    probe: Probe
+    output: Tensor | None
+    returns_structure: bool = False
 
 
-def copy_of_state(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, t in unique_tensors(model).items()
-    }
+@dataclass(frozen=True)
+class Schema:
+    """What inputs and labels look like. `target` names a table's target columns."""
+
+    preprocessing: Preprocessing | None = None
+    class_names: tuple[str, ...] | None = None
+    target: tuple[str, ...] = ()
 
 
-def restore_state(model: nn.Module, state: Mapping[str, Tensor], resize: bool = False) -> None:
-    """Strict. An empty buffer, or with `resize` any buffer, takes the shape of the saved one."""
-    live = unique_tensors(model)
-    faults = [f"{name} is missing" for name in live if name not in state]
-    faults += [f"{name} is not expected" for name in state if name not in live]
-    for name, tensor in live.items():
-        flexible = not isinstance(tensor, nn.Parameter) and (resize or not tensor.numel())
-        if name in state and state[name].shape != tensor.shape and not flexible:
-            faults.append(f"{name} has shape {tuple(state[name].shape)}, not {tuple(tensor.shape)}")
-    if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise UQError(
-            f"The saved weights do not fit the network: {'; '.join(faults[:3])}{more}.",
-            "Pass the architecture that was converted, as base= or --arch.",
+@dataclass(frozen=True)
+class Fit:
+    """How the weights were fitted. None is for a fine-tune that has not happened. `facts` are a method's, as JSON."""
+
+    untrained_head: bool = False
+    data_free: bool | None = None
+    training_hashes: tuple[int, ...] | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The task with its temperature or noise, and the bounds. They hold for the weights that have this checksum."""
+
+    task: Task
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    checksum: str = ""
+
+
+@dataclass(frozen=True)
+class State:
+    """`task` is uncalibrated."""
+
+    task: Task
+    schema: Schema = Schema()
+    fit: Fit = Fit()
+    calibration: Calibration | None = None
+
+    def record(self) -> dict[str, Any]:
+        fit, calibrated = self.fit, self.calibration is not None
+        entries = {
+            "untrained_head": fit.untrained_head,
+            "target": list(self.schema.target) or None,
+            "training_hashes": None if fit.training_hashes is None else list(fit.training_hashes),
+            "data_free": fit.data_free,
+            "calibrated": calibrated if calibrated or fit.data_free is not None else None,
+        }
+        return {key: value for key, value in entries.items() if value is not None} | dict(fit.facts)
+
+    def to_json(self) -> dict[str, Any]:
+        calibration, preprocessing = self.calibration or Calibration(self.task), self.schema.preprocessing
+        return {
+            "task": {"name": self.task.name, "state": asdict(calibration.task)},
+            "preprocessing": preprocessing and preprocessing.to_dict(),
+            "class_names": self.schema.class_names,
+            "record": self.record(),
+            "thresholds": asdict(calibration.thresholds),
+        }
+
+    @classmethod
+    def from_json(cls, raw: Any, assets: Mapping[str, bytes]) -> Self:
+        """`raw` is not trusted. The calibration is not yet tied to any weights."""
+        read = _StateJson.model_validate(raw)
+        task, record = task_class(read.task.name)(**read.task.state), read.record
+        return cls(
+            task.uncalibrated(),
+            Schema(resolve_preprocessing(read.preprocessing, assets=assets), read.class_names, record.target),
+            Fit(record.untrained_head, record.data_free, record.training_hashes, record.model_extra or {}),
+            Calibration(task, read.thresholds) if record.calibrated or task != task.uncalibrated() else None,
         )
-    with torch.no_grad():
-        for name, tensor in live.items():
-            if tensor.shape == state[name].shape:
-                tensor.copy_(state[name])
-            else:
-                tensor.data = state[name].to(tensor, copy=True)
-    for module in model.modules():
-        # Some layers cache what they compute from their weights, until their mode is set.
-        if not module.training and type(module).train is not nn.Module.train:
-            module.eval()
+
+
+class _TaskJson(BaseModel):
+    name: str
+    state: dict[str, Any]
+
+
+class _RecordJson(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    untrained_head: bool = False
+    target: tuple[str, ...] = ()
+    training_hashes: tuple[int, ...] | None = None
+    data_free: bool | None = None
+    calibrated: bool = False
+
+
+class _StateJson(BaseModel):
+    task: _TaskJson
+    preprocessing: dict[str, Any] | None
+    class_names: tuple[str, ...] | None
+    record: _RecordJson
+    thresholds: Thresholds = Thresholds()

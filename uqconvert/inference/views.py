@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -72,17 +73,27 @@ def _are_maps(outputs: Tensor, images: Tensor) -> bool:
     return True
 
 
-def draws_on_views(sampler: Sampler, inputs: Inputs, request: Request) -> Iterator[Draws]:
-    """Every member gets the same number of views."""
-    check_views(inputs)
-    few = sampler.count(None) if sampler.count(None) < _FEWEST_VIEWS else 1
-    members = sampler.members if sampler.members > 1 else few
-    count = request.samples or members * math.ceil(_FEWEST_VIEWS / members)
-    for index in range(count):
-        view = VIEWS[index % len(VIEWS)]
-        for chunk in sampler.draws(inputs.map(view.apply), replace(request, only=index)):
-            if not _are_maps(chunk.outputs, inputs.tensors()[0]):
-                yield chunk
-            else:
-                maps = view.undo(chunk.sampled(), inputs.tensors()[0])
-                yield Draws(maps, chunk.weight * len(chunk.outputs) / len(maps))
+@dataclass(frozen=True)
+class Views:
+    """Stands before a sampler, and gives every member of it the same number of views."""
+
+    sampler: Sampler
+
+    def count(self, samples: int | None) -> int:
+        few = self.sampler.count(None) if self.sampler.count(None) < _FEWEST_VIEWS else 1
+        members = self.sampler.members if self.sampler.members > 1 else few
+        return samples or members * math.ceil(_FEWEST_VIEWS / members)
+
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        check_views(inputs)
+        images = inputs.tensors()[0]
+        for index in range(self.count(request.samples)):
+            view = VIEWS[index % len(VIEWS)]
+            # Only the first view is the image as it is.
+            own = replace(request, only=index, features=None if index else request.features)
+            for chunk in self.sampler.draws(inputs.map(view.apply), own):
+                is_map = _are_maps(chunk.outputs, images)
+                yield chunk.replaced_by(view.undo(chunk.sampled(), images)) if is_map else chunk
+
+    def sample(self, inputs: Inputs, request: Request) -> Tensor:
+        return torch.cat([chunk.sampled() for chunk in self.draws(inputs, request)])

@@ -2,12 +2,13 @@
 
 import difflib
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from uqconvert.errors import UQError
 
 if TYPE_CHECKING:
-    from uqconvert.methods.base import Method
+    from uqconvert.method import Method
 
 
 class Entry(NamedTuple):
@@ -40,19 +41,42 @@ METHODS = {
 }
 # Not offered to users: an unconverted network, as a member of an ensemble or a row of a table.
 _SOURCE = {"source": _entry("source", "Source", "")}
-# Every class that has been defined, by its name. Users' own methods are found here, so a file imports nothing.
-DEFINED: dict[str, "type[Method]"] = {}
+ENTRY_POINTS = "uqconvert.methods"
+_REGISTERED: dict[str, "type[Method[Any]]"] = {}
+M = TypeVar("M", bound="type[Method[Any]]")
 
 
-def method_class(name: str) -> "type[Method]":
-    entry = (METHODS | _SOURCE).get(name)
-    if entry is None and name in DEFINED:
-        return DEFINED[name]
-    if entry is None:
-        near = difflib.get_close_matches(str(name).lower(), METHODS, n=1)
-        hint = f"Did you mean '{near[0]}'? " if near else ""
-        raise UQError(
-            f"There is no method '{name}'.",
-            f"{hint}The methods are: {', '.join(METHODS)}. Import your own first.",
-        )
-    return getattr(import_module(entry.module), entry.class_name)
+def register_method(cls: M) -> M:
+    """Let `convert` and `load` find a method by its name. It serves as a decorator."""
+    if cls.name in METHODS | _SOURCE or _REGISTERED.setdefault(cls.name, cls) is not cls:
+        raise UQError(f"There is already a method named '{cls.name}'.", f"Give {cls.__name__} another name.")
+    return cls
+
+
+def installed_methods() -> dict[str, EntryPoint]:
+    """Those that other packages offer through an entry point."""
+    return {
+        point.name: point for point in entry_points(group=ENTRY_POINTS) if point.name not in METHODS | _SOURCE
+    }
+
+
+def method_class(name: str) -> "type[Method[Any]]":
+    from uqconvert.method import DEFINED
+
+    if entry := (METHODS | _SOURCE).get(name):
+        return getattr(import_module(entry.module), entry.class_name)
+    if cls := _REGISTERED.get(name) or DEFINED.get(name):
+        return cls
+    if point := installed_methods().get(name):
+        if (cls := point.load()).name != name:
+            raise UQError(
+                f"The entry point '{name}' leads to the method '{cls.name}'.", "Give both one name."
+            )
+        return register_method(cls)
+    known = [*METHODS, *_REGISTERED, *installed_methods()]
+    near = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f"Did you mean '{near[0]}'? " if near else ""
+    raise UQError(
+        f"There is no method '{name}'.",
+        f"{hint}The methods are: {', '.join(known)}. Import your own first, and register it with uqconvert.extend.register_method.",
+    )

@@ -22,8 +22,8 @@ from uqconvert.graph.survey import Site, Survey
 from uqconvert.inference.noise import Draw, NoiseLayer
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.limits import MAX_MEMBERS
-from uqconvert.methods.base import Method, Setup, usable
-from uqconvert.methods.members import MemberNorm
+from uqconvert.method import Method, Setup, usable
+from uqconvert.methods.shared.members import MemberNorm
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe
 
@@ -99,7 +99,7 @@ class ModeSampler(NetworkSampler):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ABNN(Method):
+class ABNN(Method[Sampler]):
     """Add noise to the norm layers, and fine-tune them into a few modes that share all other weights."""
 
     name = "abnn"

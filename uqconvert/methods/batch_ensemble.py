@@ -12,23 +12,21 @@ from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import module_at, replace_module
 from uqconvert.graph.survey import Site, Survey
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import Variation
+from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import NetworkSampler, Sampler
 from uqconvert.limits import MAX_MEMBERS
-from uqconvert.methods.base import Method, Setup, usable
-from uqconvert.methods.members import MemberNorm, with_own_rate
-from uqconvert.methods.rank_one import FactoredLayer, FactoredWeight, Factors, widths
+from uqconvert.method import Method, Setup, usable
+from uqconvert.methods.shared.members import MemberNorm, with_own_rate
+from uqconvert.methods.shared.rank_one import FactoredLayer, FactoredWeight, Factors, widths
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe
 
-ON_WEIGHT = "rank-one factors on its weight"
-AROUND = "rank-one factors on its input and output"
-OWN_NORM = "a norm for each member"
+ON_WEIGHT, AROUND, OWN_NORM = "on-weight", "around", "own-norm"
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchEnsemble(Method):
+class BatchEnsemble(Method[Sampler]):
     """Give each member its own rank-one factors and bias in every layer, over the shared weights."""
 
     name = "batch-ensemble"
@@ -53,14 +51,18 @@ class BatchEnsemble(Method):
         skips += _packed_projections(survey, region)
         if edits and self.norms == "member":
             norms, unused = usable(survey.layers("norm"), region)
-            edits += [Edit(s.path, OWN_NORM) for s in norms if gain_shape(module_at(survey.net, s.path))]
+            edits += [
+                Edit(s.path, "a norm for each member", kind=OWN_NORM)
+                for s in norms
+                if gain_shape(module_at(survey.net, s.path))
+            ]
             skips += unused
         return Plan(tuple(edits), tuple(skips))
 
     def build(self, setup: Setup) -> Sampler:
         if self.train == "all":
             setup.train_region()
-        norms = [module_at(setup.net, edit.path) for edit in setup.plan.edits if edit.action == OWN_NORM]
+        norms = [module_at(setup.net, edit.path) for edit in setup.plan.edits if edit.kind == OWN_NORM]
         for norm in norms:
             for parameter in norm.parameters(recurse=False):
                 parameter.requires_grad_(False)
@@ -71,11 +73,11 @@ class BatchEnsemble(Method):
         return sampler
 
     def _apply(self, net: nn.Module, edit: Edit) -> Variation | None:
-        if edit.action == OWN_NORM:
+        if edit.kind == OWN_NORM:
             return MemberNorm(net, edit.path, self.members)
         layer = module_at(net, edit.path)
         factors = self.factors(layer, edit).to(next(layer.parameters()))
-        if edit.action == ON_WEIGHT:
+        if edit.kind == ON_WEIGHT:
             return FactoredWeight(edit.path, factors)
         replace_module(net, layer, FactoredLayer(layer, edit.path, factors))
         return None
@@ -86,7 +88,7 @@ class BatchEnsemble(Method):
     def sampler(self, net: nn.Module, variations: Sequence[Variation]) -> Sampler:
         return NetworkSampler(net, variations, members=self.members)
 
-    def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
+    def param_groups(self, model: Predictor[Sampler], lr: float) -> list[dict[str, Any]]:
         own = [module for module in model.modules() if isinstance(module, Factors | MemberNorm)]
         return with_own_rate(super().param_groups(model, lr), own, lr * self.factor_rate)
 
@@ -96,13 +98,13 @@ def _step(site: Site, layer: Any, holders: Counter[int]) -> Edit | Skip:
     if is_plain_linear(layer) and "weight" in own and all(holders[id(p)] == 1 for p in own.values()):
         # A parent that reads the weight of a layer with no bias would never look for one.
         biased = "bias" in own or (site.use == "called" and layer.bias is None)
-        return Edit(site.path, ON_WEIGHT, {"biased": biased})
+        return Edit(site.path, "rank-one factors on its weight", {"biased": biased}, ON_WEIGHT)
     if site.use != "called":
         return Skip(site.path, "its parent never calls it, and its weight is tied or transformed")
     axis = site.channel_axis or -1
     if tuple(shape and shape[axis] for shape in (site.input_shape, site.output_shape)) != widths(layer):
         return Skip(site.path, "its input or output does not have the layer's channels")
-    return Edit(site.path, AROUND, {"biased": True})
+    return Edit(site.path, "rank-one factors on its input and output", {"biased": True}, AROUND)
 
 
 def _packed_projections(survey: Survey, region: Region) -> list[Skip]:

@@ -14,27 +14,27 @@ from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
-from uqconvert.evaluation.calibration import held_nll, hold_draws
+from uqconvert.evaluation.tuning import held_nll, hold_draws
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import Draw, Variation, seeded_generator
-from uqconvert.inference.sampler import NetworkSampler, Request, Sampler
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import NetworkSampler, Request
 from uqconvert.messages import note, progress
-from uqconvert.methods.base import Setup
-from uqconvert.methods.posterior.buffers import WideBuffers, widened
-from uqconvert.methods.posterior.coverage import covered_names, tensors_at
-from uqconvert.methods.posterior.last_layer import (
+from uqconvert.method import Setup
+from uqconvert.methods.shared.posterior.buffers import WideBuffers, widened
+from uqconvert.methods.shared.posterior.coverage import covered_names, tensors_at
+from uqconvert.methods.shared.posterior.last_layer import (
     KroneckerFactors,
     features_and_outputs,
     head_link,
     matrix_of,
     tensors_of,
 )
-from uqconvert.methods.posterior.without_training import MethodWithoutTraining, require_finite
+from uqconvert.methods.shared.posterior.without_training import MethodWithoutTraining, require_finite
 from uqconvert.options import option
 from uqconvert.tasks.prediction import Draws, Spread
 from uqconvert.tasks.search import minimise_positive
@@ -53,7 +53,7 @@ def _full_precision(like: Tensor) -> torch.autocast:
 
 
 @dataclass(frozen=True)
-class OutputSpread(Spread):
+class HeadSpread(Spread):
     """`variances` [batch, outputs] lie along the columns of `basis`, or along the outputs if it is None."""
 
     variances: Tensor
@@ -153,12 +153,14 @@ class LaplaceSampler(NetworkSampler):
 
 class ClosedFormSampler(LaplaceSampler):
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
-        features, outputs = features_and_outputs(self, self.path, inputs, request.plain)
+        features, outputs = features_and_outputs(
+            self, self.path, inputs, request.plain, request.pending_features
+        )
         posterior, count = self.posterior, self.count(request.samples)
         with _full_precision(features):
             variances = posterior.output_variances(features)
         basis = posterior.bases[0] if posterior.kronecker else None
-        spread = OutputSpread(variances, basis, outputs.shape, count, request.seed, request.per_input)
+        spread = HeadSpread(variances, basis, outputs.shape, count, request.seed, request.per_input)
         yield Draws(outputs[None], spread=spread)
 
     def sample(self, inputs: Inputs, request: Request) -> Tensor:
@@ -189,7 +191,7 @@ def _row_curvatures(curvature: Callable[[Tensor], Tensor], outputs: Tensor) -> T
 
 
 @dataclass(frozen=True, kw_only=True)
-class Laplace(MethodWithoutTraining):
+class Laplace(MethodWithoutTraining[LaplaceSampler]):
     """Put a Gaussian over the last layer, from its curvature on the training data. It predicts in one pass."""
 
     name = "laplace"
@@ -222,7 +224,7 @@ class Laplace(MethodWithoutTraining):
         edit = Edit(site.path, f"{self.structure} Gaussian over its weights", settings)
         return Plan((edit,), notes=notes if region.start != site else ())
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> LaplaceSampler:
         net, (edit,) = setup.net, setup.plan.edits
         posterior = HeadPosterior(net, covered_names(setup.plan), self.structure == "kronecker")
         if edit.settings["closed_form"]:
@@ -230,17 +232,17 @@ class Laplace(MethodWithoutTraining):
         return LaplaceSampler(net, edit.path, posterior, _DENSE_DRAWS)
 
     @torch.no_grad()
-    def fit(self, model: UncertainModel, run: Run) -> None:
-        sampler = _sampler_of(model)
+    def fit(self, model: Predictor[LaplaceSampler], run: Run) -> None:
+        sampler = model.sampler
         posterior = sampler.posterior
         (_fit_kronecker if posterior.kronecker else _fit_diagonal)(run, sampler)
         likeliest = likeliest_precision(posterior.curvature, posterior.matrix(sampler.net))
-        model.record["likeliest_prior_precision"] = likeliest
+        model.remember(likeliest_prior_precision=likeliest)
         _set_prior(model, self.prior_precision or likeliest)
         if self.prior_precision is None:
             note(f"The marginal likelihood is highest at a prior precision of {likeliest:.4g}.")
 
-    def tune(self, model: UncertainModel, val: Data) -> None:
+    def tune(self, model: Predictor[LaplaceSampler], val: Data) -> None:
         """By the NLL with no temperature, which could stand in for the probit at any prior."""
 
         def nll(precision: float) -> float:
@@ -248,14 +250,14 @@ class Laplace(MethodWithoutTraining):
             return held_nll(model.task.uncalibrated(), hold_draws(model, val))
 
         if self.prior_precision is None and self.prior_from == "validation":
-            best = min((f * model.record["likeliest_prior_precision"] for f in _FACTORS), key=nll)
+            best = min((f * model.fitted.facts["likeliest_prior_precision"] for f in _FACTORS), key=nll)
             _set_prior(model, best)
             note(f"Chose a prior precision of {best:.4g} by validation NLL.")
 
 
-def _set_prior(model: UncertainModel, precision: float) -> None:
-    _sampler_of(model).posterior.prior_precision.fill_(precision)
-    model.record["prior_precision"] = precision
+def _set_prior(model: Predictor[LaplaceSampler], precision: float) -> None:
+    model.sampler.posterior.prior_precision.fill_(precision)
+    model.remember(prior_precision=precision)
 
 
 def _passes(run: Run, sampler: LaplaceSampler) -> Iterator[tuple[Tensor, Tensor]]:
@@ -270,7 +272,7 @@ def _passes(run: Run, sampler: LaplaceSampler) -> Iterator[tuple[Tensor, Tensor]
 
 
 def _fit_kronecker(run: Run, sampler: LaplaceSampler) -> None:
-    factors = KroneckerFactors(run.model.task.curvature)
+    factors = KroneckerFactors(run.model.task.likelihood.curvature)
     for features, outputs in _passes(run, sampler):
         factors.add(features, outputs)
     basis, posterior = factors.decomposed(), sampler.posterior
@@ -285,9 +287,6 @@ def _fit_diagonal(run: Run, sampler: LaplaceSampler) -> None:
         rows = features @ matrix.T
         # Where the output is resized, each of the layer's positions stands for several of the output's.
         repeats = outputs.numel() / rows.numel()
-        total.addmm_(_row_curvatures(run.model.task.curvature, rows).T, features.square(), alpha=repeats)
-
-
-def _sampler_of(model: UncertainModel) -> LaplaceSampler:
-    assert isinstance(model.sampler, LaplaceSampler)
-    return model.sampler
+        total.addmm_(
+            _row_curvatures(run.model.task.likelihood.curvature, rows).T, features.square(), alpha=repeats
+        )

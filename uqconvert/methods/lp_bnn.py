@@ -12,7 +12,7 @@ from uqconvert.graph.plan import Edit
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.methods.batch_ensemble import BatchEnsemble
-from uqconvert.methods.rank_one import Factors
+from uqconvert.methods.shared.rank_one import Factors
 from uqconvert.options import option
 
 _DRAWS_PER_MEMBER = 2

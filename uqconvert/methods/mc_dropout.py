@@ -10,20 +10,21 @@ from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
-from uqconvert.evaluation.calibration import choose_noise
+from uqconvert.evaluation.tuning import choose_noise
 from uqconvert.graph.dropout_calls import take_over_calls
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import Region, blocks, channel_axis_of
 from uqconvert.graph.rewriting import Wrapper, call_after, is_within, module_at, replace_module
 from uqconvert.graph.survey import Site, Survey
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import NoiseLayer
+from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import NetworkSampler, Sampler
-from uqconvert.methods.base import Method, Setup
+from uqconvert.method import Method, S, Setup
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe
 
-INSERTED, TAKEN_OVER = "dropout inserted before it", "its dropout kept on"
+INSERTED, TAKEN_OVER = "inserted", "taken-over"
+_WORDING = {INSERTED: "dropout inserted before it", TAKEN_OVER: "its dropout kept on"}
 _DEFAULT_RATE = 0.05
 _RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 _DRAWS = 16
@@ -69,14 +70,7 @@ class DropoutBefore(Wrapper):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCDropout(Method):
-    """Keep the network's own dropout on in prediction, or insert some before each block.
-
-    A network with dropout gets no more unless you choose a part with start or include. One without gets it
-    in the last stage. The fine-tune is optional.
-    """
-
-    name = "mc-dropout"
+class DropoutOptions(Method[S]):
     recipe = Recipe(lr=0.002, epochs=0, data_free=True, adapts_statistics=False)
 
     p: float | None = option(
@@ -89,6 +83,17 @@ class MCDropout(Method):
         "element", "Whether inserted dropout drops elements or whole channels."
     )
     drop_inputs: bool = option(False, "Also drop the network's input features, as Gal does for tables.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MCDropout(DropoutOptions[Sampler]):
+    """Keep the network's own dropout on in prediction, or insert some before each block.
+
+    A network with dropout gets no more unless you choose a part with start or include. One without gets it
+    in the last stage. The fine-tune is optional.
+    """
+
+    name = "mc-dropout"
 
     def first_module(self, survey: Survey) -> str:
         return "all" if self._only_own_dropout(survey) else super().first_module(survey)
@@ -143,9 +148,9 @@ class MCDropout(Method):
             site for site in found if (self.drop_inputs if _takes_raw_input(site, survey) else site in region)
         ]
 
-    def _edit(self, site: Site, action: str, rate: float, channel_axis: int | None) -> Edit:
+    def _edit(self, site: Site, kind: str, rate: float, channel_axis: int | None) -> Edit:
         settings = {"rate": self.p or rate, "batch_axes": site.batch_axes, "channel_axis": channel_axis}
-        return Edit(site.path, action, settings | {"call": site.call})
+        return Edit(site.path, _WORDING[kind], settings | {"call": site.call}, kind)
 
     def build(self, setup: Setup) -> Sampler:
         net = setup.net
@@ -165,14 +170,12 @@ class MCDropout(Method):
             if settings["call"] is not None:
                 calls.setdefault(module, {})[settings["call"]] = layer
             else:
-                replace_module(
-                    net, module, DropoutBefore(module, layer) if edit.action == INSERTED else layer
-                )
+                replace_module(net, module, DropoutBefore(module, layer) if edit.kind == INSERTED else layer)
         for owner, layers in calls.items():
             take_over_calls(owner, layers, net if owner in entered_sideways else owner)
         return NetworkSampler(net.to(setup.example.tensors()[0].device), samples=_DRAWS)
 
-    def tune(self, model: UncertainModel, val: Data) -> None:
+    def tune(self, model: Predictor[Sampler], val: Data) -> None:
         """Choose the rate of inserted dropout. The model's own was trained at its rate, and keeps it."""
         inserted = [
             module.inserted_dropout for module in model.modules() if isinstance(module, DropoutBefore)

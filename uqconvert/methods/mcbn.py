@@ -20,22 +20,21 @@ from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import seeded_generator
-from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.messages import progress
-from uqconvert.methods.base import Setup, usable
-from uqconvert.methods.posterior.buffers import widened
-from uqconvert.methods.posterior.statistics import statistic_names, using_batch_statistics
-from uqconvert.methods.posterior.stored import StoredSampler
-from uqconvert.methods.posterior.without_training import MethodWithoutTraining, require_finite
+from uqconvert.method import Setup, usable
+from uqconvert.methods.shared.posterior.buffers import widened
+from uqconvert.methods.shared.posterior.statistics import statistic_names, using_batch_statistics
+from uqconvert.methods.shared.posterior.stored import StoredSampler
+from uqconvert.methods.shared.posterior.without_training import MethodWithoutTraining, require_finite
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCBN(MethodWithoutTraining):
+class MCBN(MethodWithoutTraining[StoredSampler]):
     """Give each member the BatchNorm statistics of one training batch. A smaller --batch-size is more noise."""
 
     name = "mcbn"
@@ -54,13 +53,12 @@ class MCBN(MethodWithoutTraining):
         edits = (Edit(site.path, f"statistics of {self.members} batches") for site in sites)
         return Plan(tuple(edits), tuple(skips))
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> StoredSampler:
         return StoredSampler(setup.net, statistic_names([e.path for e in setup.plan.edits]), self.members)
 
     @torch.no_grad()
-    def fit(self, model: UncertainModel, run: Run) -> None:
+    def fit(self, model: Predictor[StoredSampler], run: Run) -> None:
         sampler, paths = model.sampler, [edit.path for edit in model.plan.edits]
-        assert isinstance(sampler, StoredSampler)
         with progress("Reading batches", self.members, run.show_progress) as advance:
             for member, inputs in enumerate(islice(_random_batches(run), self.members)):
                 statistics = batch_statistics(sampler.net, paths, inputs)

@@ -20,12 +20,12 @@ from uqconvert.graph.regions import Region, channel_axis_of
 from uqconvert.graph.rewriting import Wrapper, is_within, join, module_at, replace_module, substituted
 from uqconvert.graph.survey import Site, Survey
 from uqconvert.graph.tracing import Leaf
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import Draw, Variation
+from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.limits import MAX_MEMBERS
-from uqconvert.methods.base import Method, Setup, usable
-from uqconvert.methods.members import mean_of, stacked, with_own_rate
+from uqconvert.method import Method, Setup, usable
+from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe
 
@@ -109,7 +109,7 @@ class MIMOSampler(NetworkSampler):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MIMO(Method):
+class MIMO(Method[Sampler]):
     """Train one network to answer for several inputs at once. It needs a longer fine-tune than the others."""
 
     name = "mimo"
@@ -160,7 +160,7 @@ class MIMO(Method):
         sampler.input_repetition, sampler.batch_repetition = self.input_repetition, self.batch_repetition
         return sampler
 
-    def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
+    def param_groups(self, model: Predictor[Sampler], lr: float) -> list[dict[str, Any]]:
         """The loss is a mean over the members, which leaves each one's own weights 1 / M of a gradient."""
         own = [module for module in model.modules() if isinstance(module, Entrances | Heads)]
         return with_own_rate(super().param_groups(model, lr), own, lr * self.members)

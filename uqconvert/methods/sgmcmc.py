@@ -18,20 +18,19 @@ from uqconvert.errors import UQError
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.messages import note
-from uqconvert.methods.base import Handle, Setup
-from uqconvert.methods.posterior.coverage import (
+from uqconvert.method import Handle, Setup
+from uqconvert.methods.shared.posterior.coverage import (
     covered_names,
     require_new_head_covered,
     tensors_at,
     weights_plan,
 )
-from uqconvert.methods.posterior.following import Follower, next_snapshot
-from uqconvert.methods.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
-from uqconvert.methods.posterior.stored import StoredSampler
+from uqconvert.methods.shared.posterior.following import Follower, next_snapshot
+from uqconvert.methods.shared.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
+from uqconvert.methods.shared.posterior.stored import StoredSampler
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run, cosine
 
@@ -41,7 +40,7 @@ _LARGEST_PULL = 0.1
 
 
 @dataclass(frozen=True)
-class Cycles:
+class SamplingCycles:
     """`count` cosine cycles in `steps` steps."""
 
     steps: int
@@ -136,7 +135,7 @@ class Langevin(Follower):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SGMCMC(MethodWithPrior):
+class SGMCMC(MethodWithPrior[ChainSampler]):
     """Sample weights from the posterior by SGD with noise, in cycles of large and small steps."""
 
     name = "sgmcmc"
@@ -155,7 +154,7 @@ class SGMCMC(MethodWithPrior):
     def plan(self, survey: Survey, region: Region) -> Plan:
         return weights_plan(survey, region, f"{self.members} samples of its weights")
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> ChainSampler:
         names = covered_names(setup.plan)
         require_new_head_covered(self.name, setup.plan)
         for weights in tensors_at(setup.net, names):
@@ -164,36 +163,31 @@ class SGMCMC(MethodWithPrior):
             setup.net, names, self.members, self.prior(setup, _PRIOR_WIDTH), self.dataset_size
         )
 
-    def fit(self, model: UncertainModel, run: Run) -> None:
+    def fit(self, model: Predictor[ChainSampler], run: Run) -> None:
         if run.recipe.optimizer != "sgd" or run.patience is not None:
             raise UQError(
                 "sgmcmc runs its own dynamics, for all of its cycles.", "Leave out optimizer and patience."
             )
-        sampler, steps = _sampler_of(model), run.steps_per_epoch() * run.recipe.epochs
+        sampler, steps = model.sampler, run.steps_per_epoch() * run.recipe.epochs
         if steps < 2:
             raise UQError("One step gives sgmcmc only one sample.", "Use more epochs, or smaller batches.")
-        cycles = Cycles(steps, min(self.cycles, steps))
+        cycles = SamplingCycles(steps, min(self.cycles, steps))
         momentum = 0 if self.dynamics == "sgld" else 1 - self.friction
         sampler.examples, sampler.planned = (
             self.dataset_size or examples_in(run),
             cycles.sampling_steps(self.members),
         )
         try:
-            optimizer = torch.optim.SGD(model.param_groups(run.recipe.lr), momentum=momentum)
+            optimizer = torch.optim.SGD(run.param_groups(run.recipe.lr), momentum=momentum)
             run.train(optimizer=optimizer, schedule=cycles.rate, title="Sampling")
         finally:
             sampler.examples, sampler.planned = self.dataset_size, None
         note(f"Kept {sampler.sets.count} samples of {self.dynamics} at temperature {self.temperature:g}.")
 
-    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
+    def attach(self, model: Predictor[ChainSampler], optimizer: torch.optim.Optimizer) -> Handle:
         if not isinstance(optimizer, torch.optim.SGD) or any(g["maximize"] for g in optimizer.param_groups):
             raise UQError(
                 f"sgmcmc cannot sample the posterior with the steps of this {type(optimizer).__name__}.",
                 "Minimise with torch.optim.SGD: with momentum it gives SGHMC, and without it SGLD.",
             )
-        return Langevin(_sampler_of(model), optimizer, self.temperature)
-
-
-def _sampler_of(model: UncertainModel) -> ChainSampler:
-    assert isinstance(model.sampler, ChainSampler)
-    return model.sampler
+        return Langevin(model.sampler, optimizer, self.temperature)

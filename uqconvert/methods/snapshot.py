@@ -7,13 +7,12 @@ from uqconvert.evaluation.opening import require_labels
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
-from uqconvert.methods.base import Setup
-from uqconvert.methods.forks import ForkSampler, edits_for_copies
-from uqconvert.methods.members import region_tensor_names
-from uqconvert.methods.stacking import CombinedMembers
+from uqconvert.method import Setup
+from uqconvert.methods.shared.forks import ForkSampler, edits_for_copies
+from uqconvert.methods.shared.members import region_tensor_names
+from uqconvert.methods.shared.stacking import CombinedMembers
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run, cosine
 
@@ -38,7 +37,7 @@ class Cycles:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Snapshot(CombinedMembers):
+class Snapshot(CombinedMembers[ForkSampler]):
     """Fine-tune with a learning rate that restarts, and keep the weights each time that it reaches zero."""
 
     name = "snapshot"
@@ -51,19 +50,18 @@ class Snapshot(CombinedMembers):
     def plan(self, survey: Survey, region: Region) -> Plan:
         return Plan(edits_for_copies(survey, region, f"weights kept from {self.members} cycles"))
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> ForkSampler:
         sampler = ForkSampler(setup, region_tensor_names(setup), self.members)
         sampler.steps_per_round = self.members
         return sampler
 
-    def fit(self, model: UncertainModel, run: Run) -> None:
+    def fit(self, model: Predictor[ForkSampler], run: Run) -> None:
         require_labels(run.data, "snapshot")
         if run.patience is not None:
             raise UQError(
                 "The loss rises at each restart, so patience would cut the cycles short.", "Leave it out."
             )
         sampler = model.sampler
-        assert isinstance(sampler, ForkSampler)
         cycles = Cycles(self.members, run.steps_per_epoch() * run.recipe.epochs)
 
         def keep_at_the_end_of_a_cycle(done: int, total: int) -> None:

@@ -12,13 +12,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
-from uqconvert.methods.base import Handle
-from uqconvert.methods.posterior.buffers import WideBuffers, widened
-from uqconvert.methods.posterior.coverage import tensors_at
-from uqconvert.methods.posterior.following import Follower, next_snapshot
-from uqconvert.methods.posterior.gaussian import GaussianMethod, GaussianWeights, Noise, sampler_of
+from uqconvert.method import Handle
+from uqconvert.methods.shared.posterior.buffers import WideBuffers, widened
+from uqconvert.methods.shared.posterior.coverage import tensors_at
+from uqconvert.methods.shared.posterior.following import Follower, next_snapshot
+from uqconvert.methods.shared.posterior.gaussian import (
+    GaussianMethod,
+    GaussianSampler,
+    GaussianWeights,
+    Noise,
+)
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run
 
@@ -98,7 +103,7 @@ class SWAG(GaussianMethod):
     def train(self, run: Run) -> None:
         run.train(schedule=lambda done: 1.0)
 
-    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
-        sampler = sampler_of(model)
+    def attach(self, model: Predictor[GaussianSampler], optimizer: torch.optim.Optimizer) -> Handle:
+        sampler = model.sampler
         assert isinstance(sampler.gaussian, LowRankWeights)
         return Collector(sampler.gaussian, tensors_at(sampler.net, sampler.gaussian.covered), optimizer)

@@ -14,11 +14,16 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from uqconvert.inference.model import UncertainModel
-from uqconvert.methods.base import Handle
-from uqconvert.methods.posterior.coverage import tensors_at
-from uqconvert.methods.posterior.following import Follower
-from uqconvert.methods.posterior.gaussian import GaussianMethod, GaussianWeights, Noise, sampler_of
+from uqconvert.inference.predictor import Predictor
+from uqconvert.method import Handle
+from uqconvert.methods.shared.posterior.coverage import tensors_at
+from uqconvert.methods.shared.posterior.following import Follower
+from uqconvert.methods.shared.posterior.gaussian import (
+    GaussianMethod,
+    GaussianSampler,
+    GaussianWeights,
+    Noise,
+)
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe
 
@@ -110,6 +115,6 @@ class TRADI(GaussianMethod):
         kind = IndependentWeights if self.covariance == "diagonal" else CorrelatedWeights
         return kind(net, names, norms)
 
-    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
-        sampler = sampler_of(model)
+    def attach(self, model: Predictor[GaussianSampler], optimizer: torch.optim.Optimizer) -> Handle:
+        sampler = model.sampler
         return Filters(sampler.gaussian, tensors_at(sampler.net, sampler.gaussian.covered), optimizer)

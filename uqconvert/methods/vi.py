@@ -16,15 +16,15 @@ from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import tensor_at
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import Draw, Variation
-from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
-from uqconvert.methods.base import Handle, Setup
-from uqconvert.methods.members import with_own_rate
-from uqconvert.methods.posterior.buffers import typical_size
-from uqconvert.methods.posterior.coverage import covered_names, tensors_at, weights_plan
-from uqconvert.methods.posterior.following import Follower
-from uqconvert.methods.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Criterion, NetworkSampler
+from uqconvert.method import Handle, Setup
+from uqconvert.methods.shared.members import with_own_rate
+from uqconvert.methods.shared.posterior.buffers import typical_size
+from uqconvert.methods.shared.posterior.coverage import covered_names, tensors_at, weights_plan
+from uqconvert.methods.shared.posterior.following import Follower
+from uqconvert.methods.shared.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run
 
@@ -116,7 +116,7 @@ class Penalty(Follower):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VI(MethodWithPrior):
+class VI(MethodWithPrior[VariationalSampler]):
     """Give each weight its own Gaussian, starting at the pretrained value, and fit them by Bayes by backprop."""
 
     name = "vi"
@@ -134,30 +134,25 @@ class VI(MethodWithPrior):
     def plan(self, survey: Survey, region: Region) -> Plan:
         return weights_plan(survey, region, "mean and spread for each weight")
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> VariationalSampler:
         setup.train_region()
         prior = self.prior(setup, self.delta)
         weights = FactorisedWeights(setup.net, covered_names(setup.plan), prior, self.delta)
         return VariationalSampler(setup.net, weights, self.dataset_size)
 
-    def fit(self, model: UncertainModel, run: Run) -> None:
-        sampler = _sampler_of(model)
+    def fit(self, model: Predictor[VariationalSampler], run: Run) -> None:
+        sampler = model.sampler
         sampler.examples = self.dataset_size or examples_in(run)
         try:
             run.train()
         finally:
             sampler.examples = self.dataset_size
 
-    def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
+    def param_groups(self, model: Predictor[VariationalSampler], lr: float) -> list[dict[str, Any]]:
         rate = max(min(lr * _RHO_RATE_FACTOR, _HIGHEST_RHO_RATE), lr)
-        return with_own_rate(super().param_groups(model, lr), [_sampler_of(model).weights], rate)
+        return with_own_rate(super().param_groups(model, lr), [model.sampler.weights], rate)
 
-    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
-        sampler = _sampler_of(model)
+    def attach(self, model: Predictor[VariationalSampler], optimizer: torch.optim.Optimizer) -> Handle:
+        sampler = model.sampler
         known_size(self.name, sampler.examples)
         return Penalty(sampler, optimizer)
-
-
-def _sampler_of(model: UncertainModel) -> VariationalSampler:
-    assert isinstance(model.sampler, VariationalSampler)
-    return model.sampler

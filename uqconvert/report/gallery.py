@@ -12,7 +12,9 @@ from uqconvert.data.preprocessing import ImagePreprocessing
 from uqconvert.data.sources import Data
 from uqconvert.evaluation.scoring import batch_size_for
 from uqconvert.graph.inputs import Inputs
-from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
+from uqconvert.tasks.classes import ClassTask
 
 _SHOWN, _MOST_SEARCHED, _SIDE = 8, 512, 160
 
@@ -24,9 +26,9 @@ class Card:
     pictures: list[Image.Image]
 
 
-def most_uncertain(model: UncertainModel, data: Data) -> tuple[list[Card], int]:
+def most_uncertain(model: Predictor[Sampler], data: Data) -> tuple[list[Card], int]:
     """By epistemic uncertainty, and the number of inputs searched. Only images have pictures."""
-    if not isinstance(model.preprocessing, ImagePreprocessing) or model.task.name == "regression":
+    if not isinstance(model.preprocessing, ImagePreprocessing) or not isinstance(model.task, ClassTask):
         return [], 0
     cards: list[Card] = []
     searched = 0
@@ -43,7 +45,7 @@ def most_uncertain(model: UncertainModel, data: Data) -> tuple[list[Card], int]:
     return cards, searched
 
 
-def _caption(model: UncertainModel, prediction: Any, row: int, targets: Tensor | None) -> str:
+def _caption(model: Predictor[Sampler], prediction: Any, row: int, targets: Tensor | None) -> str:
     if prediction.label.ndim > 1:
         return ""
     names = model.class_names or range(max(model.task.outputs, 2))

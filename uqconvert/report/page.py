@@ -10,10 +10,11 @@ from typing import Any
 
 from uqconvert.atomic import replacing
 from uqconvert.evaluation.opening import open_for
-from uqconvert.inference.model import UncertainModel
+from uqconvert.evaluation.results import Ranking, Result, read_result
+from uqconvert.model import UncertainModel
 from uqconvert.report import plots, require_extra
 from uqconvert.report.gallery import most_uncertain
-from uqconvert.report.tables import rows_of, tables_of, verdict_of
+from uqconvert.report.tables import tables_of, verdict_of
 
 
 def write_report(
@@ -26,16 +27,17 @@ def write_report(
     require_extra()
     import jinja2
 
+    found = read_result(result)
     cards, searched = (
         ([], 0) if model is None or data is None else most_uncertain(model, open_for(model, data, "test"))
     )
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters["uri"] = lambda picture: _uri(lambda file: picture.save(file, "PNG"))
     page = environment.get_template("page.html").render(
-        verdict=verdict_of(result),
-        tables=tables_of(result),
-        baselines=[row["name"] for row in rows_of(result) if plots.is_baseline(row)],
-        figures=list(_figures(result)),
+        verdict=verdict_of(found),
+        tables=tables_of(found),
+        baselines=[row.name for row in found.rows if row.is_baseline],
+        figures=list(_figures(found)),
         cards=cards,
         searched=searched,
     )
@@ -43,14 +45,14 @@ def write_report(
         temporary.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    rows = rows_of(result)
-    has_classes = "reliability" in rows[0]["curves"]
+def _figures(result: Result) -> Iterator[tuple[str, str]]:
+    rows = result.rows
+    has_classes = rows[0].curves.reliability is not None
     shown = [
         ("Reliability: on the dotted line, confidence is honest", plots.reliability, has_classes),
         ("Uncertainty on familiar and unfamiliar inputs", plots.ood_histograms, True),
         ("Risk against coverage: lower is better", plots.risk_coverage, has_classes),
-        ("Quality against cost", plots.quality_against_cost, "rows" in result),
+        ("Quality against cost", plots.quality_against_cost, isinstance(result, Ranking)),
         ("Diversity against accuracy", plots.diversity_against_accuracy, has_classes and len(rows) > 1),
     ]
     for caption, plot, applies in shown:

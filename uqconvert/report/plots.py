@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from uqconvert.errors import UQError
+from uqconvert.evaluation.results import Result, Scores, read_result
 from uqconvert.report import require_extra
-from uqconvert.report.tables import model_name, rows_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,7 +19,7 @@ __all__ = [
     "reliability",
     "risk_coverage",
 ]
-Result = Mapping[str, Any]
+Given = Mapping[str, Any] | Result
 _MARKERS: dict[str, dict[str, Any]] = {
     "source": {"marker": "s", "color": "black", "linestyle": "", "zorder": 3},
     "converted": {"marker": "o", "color": "C0", "linestyle": ""},
@@ -29,20 +29,17 @@ _MARKERS: dict[str, dict[str, Any]] = {
 _PLACES = [(right, up) for up in (0, 10, -10, 19, -19, 28, -28) for right in (6, -6)]
 
 
-def is_baseline(row: Mapping[str, Any]) -> bool:
-    return row["name"].startswith("source")
+def _leads(result: Result, row: Scores) -> bool:
+    return row.name == result.subject or row.is_baseline
 
 
-def _leads(result: Result, row: Mapping[str, Any]) -> bool:
-    return "rows" not in result or row["name"] == result["winner"] or is_baseline(row)
-
-
-def _leading_rows(result: Result, curve: str) -> list[dict[str, Any]]:
-    """The winner and the baselines: more lines could not be told apart."""
-    rows = [row for row in rows_of(result) if _leads(result, row)]
-    if curve not in rows[0]["curves"]:
-        raise UQError(f"A {result['task']} result has no {curve} curve.", "It needs a task with classes.")
-    return rows
+def _leading_curves(given: Given, name: str) -> dict[str, Any]:
+    """Of the winner and the baselines: more lines could not be told apart."""
+    result = read_result(given)
+    curves = {row.name: getattr(row.curves, name) for row in result.rows if _leads(result, row)}
+    if None in curves.values():
+        raise UQError(f"A {result.task} result has no {name} curve.", "It needs a task with classes.")
+    return curves
 
 
 def _axes(x: str, y: str) -> tuple["Figure", Any]:
@@ -66,36 +63,33 @@ def _legend(axes: Any, names: list[str], handles: list[Any]) -> None:
         text.set(text=name, parse_math=False)
 
 
-def reliability(result: Result) -> "Figure":
+def reliability(result: Given) -> "Figure":
     figure, axes = _axes("Confidence", "Accuracy")
-    rows = _leading_rows(result, "reliability")
-    curves = [row["curves"]["reliability"] for row in rows]
-    lowest = min(min(curve["confidence"] + curve["accuracy"]) for curve in curves)
+    curves = _leading_curves(result, "reliability")
+    lowest = min(min(curve.confidence + curve.accuracy) for curve in curves.values())
     axes.plot([lowest, 1], [lowest, 1], ":", color="grey")
-    lines = [axes.plot(curve["confidence"], curve["accuracy"], ".-")[0] for curve in curves]
-    _legend(axes, [row["name"] for row in rows], lines)
-    return figure
-
-
-def risk_coverage(result: Result) -> "Figure":
-    figure, axes = _axes("Share of inputs answered, the most confident first", "Error rate among them")
-    rows = _leading_rows(result, "risk_coverage")
-    curves = [row["curves"]["risk_coverage"] for row in rows]
     _legend(
         axes,
-        [row["name"] for row in rows],
-        [axes.plot(curve["coverage"], curve["risk"])[0] for curve in curves],
+        list(curves),
+        [axes.plot(curve.confidence, curve.accuracy, ".-")[0] for curve in curves.values()],
     )
     return figure
 
 
-def ood_histograms(result: Result) -> "Figure":
+def risk_coverage(result: Given) -> "Figure":
+    figure, axes = _axes("Share of inputs answered, the most confident first", "Error rate among them")
+    curves = _leading_curves(result, "risk_coverage")
+    _legend(axes, list(curves), [axes.plot(curve.coverage, curve.risk)[0] for curve in curves.values()])
+    return figure
+
+
+def ood_histograms(result: Given) -> "Figure":
     """Of the converted model, or the winner."""
-    name = (result["winner"] or "source") if "rows" in result else model_name(result)
-    histogram = next(row for row in rows_of(result) if row["name"] == name)["curves"]["histogram"]
-    figure, axes = _axes(f"{histogram['score'].capitalize()} of {name}", "Share of inputs")
-    sets = [("familiar data", histogram["known"]), *histogram["ood"].items()]
-    edges = np.linspace(0, histogram["top"], len(histogram["known"]) + 1)
+    name = read_result(result).subject
+    histogram = _leading_curves(result, "histogram")[name]
+    figure, axes = _axes(f"{histogram.score.capitalize()} of {name}", "Share of inputs")
+    sets = [("familiar data", histogram.known), *histogram.ood.items()]
+    edges = np.linspace(0, histogram.top, len(histogram.known) + 1)
     _legend(
         axes,
         [label for label, _ in sets],
@@ -104,14 +98,17 @@ def ood_histograms(result: Result) -> "Figure":
     return figure
 
 
-def _kind_of(row: Mapping[str, Any]) -> str:
-    if is_baseline(row):
+def _kind_of(row: Scores) -> str:
+    if row.is_baseline:
         return "source"
-    return "with views" if row.get("views") else "converted"
+    return "with views" if row.views else "converted"
 
 
-def _scatter(result: Result, x: tuple[str, str], y: tuple[str, str], log: bool = False) -> "Figure":
-    rows = [row for row in rows_of(result) if row.get(x[0]) is not None and row.get(y[0]) is not None]
+def _scatter(given: Given, x: tuple[str, str], y: tuple[str, str], log: bool = False) -> "Figure":
+    result = read_result(given)
+    rows = [
+        row for row in result.rows if np.isfinite([row.named.get(key, np.nan) for key in (x[0], y[0])]).all()
+    ]
     if not rows:
         raise UQError(
             f"This result has no {x[0]} and {y[0]}.", "Pass what uq.compare returns for a classifier."
@@ -122,8 +119,8 @@ def _scatter(result: Result, x: tuple[str, str], y: tuple[str, str], log: bool =
         axes.xaxis.set_major_formatter("{x:g}")
     points, kinds = [], {}
     for row in sorted(rows, key=lambda row: not _leads(result, row)):
-        point = row[x[0]], row[y[0]]
-        points.append((row["name"] if _leads(result, row) else row["name"].removesuffix(" + views"), point))
+        point = row.named[x[0]], row.named[y[0]]
+        points.append((row.name if _leads(result, row) else row.name.removesuffix(" + views"), point))
         kind = _kind_of(row)
         (kinds[kind],) = axes.plot(*point, **_MARKERS[kind])
     axes.margins(0.12)
@@ -162,10 +159,10 @@ def _name_points(figure: "Figure", axes: Any, points: list[tuple[str, tuple[floa
             label.remove()
 
 
-def quality_against_cost(result: Result) -> "Figure":
+def quality_against_cost(result: Given) -> "Figure":
     cost = "cost", "Cost of a prediction, in passes of the source"
     return _scatter(result, cost, ("nll", "NLL (lower is better)"), log=True)
 
 
-def diversity_against_accuracy(result: Result) -> "Figure":
+def diversity_against_accuracy(result: Given) -> "Figure":
     return _scatter(result, ("disagreement", "Disagreement between draws"), ("accuracy", "Accuracy"))

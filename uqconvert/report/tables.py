@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uqconvert.methods.base import title_of
+from uqconvert.evaluation.results import Difference, Ranking, Result, Scores
 
 _COLUMNS = {
     "miou": ("mIoU", "{:.2%}"),
@@ -33,89 +33,81 @@ _OOD_COLUMNS = {
 Rows = Mapping[str, Mapping[str, Any]]
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     title: str
-
-
-def model_name(evaluation: Mapping[str, Any]) -> str:
-    return title_of(evaluation["method"], evaluation["views"])
-
-
-def rows_of(result: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The named scores in a result of `compare` or of `evaluate`."""
-    if "rows" in result:
-        return list(result["rows"])
-    source = [{"name": "source", **result["source"]}] if "source" in result else []
-    return [*source, {"name": model_name(result), "views": result["views"], **result["model"]}]
 
 
 def _cell(form: str, value: float | None) -> str:
     return "-" if value is None or math.isnan(value) else form.format(value)
 
 
-def scores_table(rows: Rows, title: str) -> Table:
+def scores_table(rows: Rows, title: str) -> TextTable:
     shown = [name for name in _COLUMNS if any(name in scores for scores in rows.values())]
     cells = [
         [row, *(_cell(_COLUMNS[name][1], scores.get(name)) for name in shown)] for row, scores in rows.items()
     ]
-    return Table(["", *(_COLUMNS[name][0] for name in shown)], cells, title)
+    return TextTable(["", *(_COLUMNS[name][0] for name in shown)], cells, title)
 
 
-def _ood_table(rows: Rows, every_score: bool) -> Table:
+def _ood_table(rows: Sequence[Scores], every_score: bool) -> TextTable:
     cells = [
-        [name, row, score.replace("_", " "), *(_cell("{:.2%}", figures[key]) for key in _OOD_COLUMNS)]
-        for name in next(iter(rows.values()))["ood"]
-        for row, scores in rows.items()
-        for score, figures in scores["ood"][name].items()
-        if isinstance(figures, Mapping) and (every_score or score in ("entropy", "epistemic"))
+        [
+            name,
+            row.name,
+            score.replace("_", " "),
+            *(_cell("{:.2%}", getattr(figures, key)) for key in _OOD_COLUMNS),
+        ]
+        for name in rows[0].ood
+        for row in rows
+        for score, figures in row.ood[name].named.items()
+        if every_score or score in ("entropy", "epistemic")
     ]
-    return Table(
+    return TextTable(
         ["Set", "Model", "Score", *_OOD_COLUMNS.values()],
         cells,
         "Telling unfamiliar inputs from familiar ones",
     )
 
 
-def _difference_table(difference: Mapping[str, Any], title: str) -> Table:
-    gaps = {_COLUMNS[name][0]: gap for name, gap in difference.items() if name != "ood"}
-    gaps |= {f"AUROC on {name}": gap["auroc"] for name, gap in difference["ood"].items()}
+def _difference_table(difference: Difference, title: str) -> TextTable:
+    gaps = {_COLUMNS[name][0]: gap for name, gap in difference.named.items()}
+    gaps |= {f"AUROC on {name}": gap["auroc"] for name, gap in difference.ood.items()}
     cells = [
-        [name, *(_cell("{:+.4f}", gap[key]) for key in ("difference", "low", "high"))]
+        [name, *(_cell("{:+.4f}", each) for each in (gap.difference, gap.low, gap.high))]
         for name, gap in gaps.items()
     ]
-    return Table(["", "Difference", "95% from", "to"], cells, title)
+    return TextTable(["", "Difference", "95% from", "to"], cells, title)
 
 
-def tables_of(result: Mapping[str, Any]) -> list[Table]:
-    compared, rows = "rows" in result, {row["name"]: row for row in rows_of(result)}
-    if compared:
-        title = f"Ranked by NLL on {result['examples']} validation examples that calibration did not see"
-        versus = f"{result['winner']} minus the calibrated source"
+def tables_of(result: Result) -> list[TextTable]:
+    if isinstance(result, Ranking):
+        title = f"Ranked by NLL on {result.examples} validation examples that calibration did not see"
+        versus, failed = f"{result.winner} minus the calibrated source", result.failed
     else:
-        title, versus = f"On {result['examples']} examples", f"{model_name(result)} minus the source"
-    tables = [scores_table(rows, title), _ood_table(rows, every_score=not compared)]
-    if "difference" in result:
-        tables.append(_difference_table(result["difference"], versus))
-    tables.append(Table(["Method", "Why"], list(result.get("failed", {}).items()), "Left out"))
+        title, versus, failed = f"On {result.examples} examples", f"{result.subject} minus the source", {}
+    tables = [
+        scores_table({row.name: row.named for row in result.rows}, title),
+        _ood_table(result.rows, every_score=not isinstance(result, Ranking)),
+        *([] if result.difference is None else [_difference_table(result.difference, versus)]),
+        TextTable(["Method", "Why"], list(failed.items()), "Left out"),
+    ]
     return [table for table in tables if table.rows]
 
 
-def verdict_of(result: Mapping[str, Any]) -> str:
-    if "verdict" in result:
-        return result["verdict"]
-    gap, name = result.get("difference", {}).get("nll", {}), model_name(result)
-    if "source" not in result:
+def verdict_of(result: Result) -> str:
+    if isinstance(result, Ranking):
+        return result.verdict
+    name = result.subject
+    if result.difference is None:
         return (
             f"This does not show whether {name} helps: the model no longer holds a source for this task. "
             "If there is one, pass it as --source."
         )
-    if gap.get("high") is None:
+    if math.isnan((gap := result.difference.named["nll"]).high):
         return f"There is no likelihood of the source to compare {name} with."
-    how = (
-        "better than" if gap["high"] < 0 else "worse than" if gap["low"] > 0 else "not clearly different from"
-    )
-    rival = "The source with views and a temperature" if result["views"] else "One fitted temperature"
-    caveat = f" {rival} may give as much; `uqconvert compare` tests that." * (gap["high"] < 0)
-    return f"By NLL, {name} is {how} the uncalibrated source ({gap['difference']:+.3f}).{caveat}"
+    how = "better than" if gap.high < 0 else "worse than" if gap.low > 0 else "not clearly different from"
+    rival = "The source with views and a temperature" if result.views else "One fitted temperature"
+    caveat = f" {rival} may give as much; `uqconvert compare` tests that." * (gap.high < 0)
+    return f"By NLL, {name} is {how} the uncalibrated source ({gap.difference:+.3f}).{caveat}"

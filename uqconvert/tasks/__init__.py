@@ -1,4 +1,4 @@
-"""Likelihoods: the loss, how draws combine, and the metrics. Methods never branch on the task."""
+"""What outputs and targets mean, and how predictions are scored. Methods never branch on the task."""
 
 from uqconvert.errors import UQError
 from uqconvert.tasks.base import Task

@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from uqconvert.errors import UQError
+
+
+def widened(outputs: Tensor) -> Tensor:
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 class Spread(ABC):
@@ -43,8 +47,19 @@ class Draws:
     weight: float = 1.0
     spread: Spread | None = None
 
+    def replaced_by(self, outputs: Tensor) -> "Draws":
+        """Other outputs, such as those from `sampled`, that together weigh as much as these."""
+        return Draws(outputs, self.weight * len(self.outputs) / len(outputs))
+
     def sampled(self) -> Tensor:
         return self.outputs if self.spread is None else self.outputs + self.spread.deviations()
+
+
+class LabelledDraws(NamedTuple):
+    """The draws for one batch of validation data, with its targets."""
+
+    draws: list[Draws]
+    targets: Tensor
 
 
 def joined(chunks: Iterable[Draws]) -> Iterator[Draws]:
@@ -76,19 +91,19 @@ class Prediction:
 
     aleatoric: Tensor
     epistemic: Tensor
-    probs: Any = None
-    log_probs: Any = None
-    entropy: Any = None
-    label: Any = None
-    confidence: Any = None
-    disagreement: Any = None
-    mean: Any = None
-    variance: Any = None
-    covariance: Any = None
+    probs: Tensor | None = None
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    label: Tensor | None = None
+    confidence: Tensor | None = None
+    disagreement: Tensor | None = None
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    covariance: Tensor | None = None
     distribution: Distribution | None = None
-    energy: Any = None
-    is_ood: Any = None
-    prediction_set: Any = None
+    energy: Tensor | None = None
+    is_ood: Tensor | None = None
+    prediction_set: Tensor | tuple[Tensor, Tensor] | None = None
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that holds `level` of the probability."""
@@ -97,3 +112,21 @@ class Prediction:
                 "Only a regression model has intervals.", "Use probs, or convert with task='regression'."
             )
         return self.distribution.interval(level)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassPrediction(Prediction):
+    probs: Tensor = field()
+    log_probs: Tensor = field()
+    entropy: Tensor = field()
+    label: Tensor = field()
+    confidence: Tensor = field()
+    disagreement: Tensor = field()
+    energy: Tensor = field()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionPrediction(Prediction):
+    mean: Tensor = field()
+    variance: Tensor = field()
+    distribution: Distribution = field()

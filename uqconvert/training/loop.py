@@ -14,11 +14,12 @@ from uqconvert.data.base import Augment, Batch, Data
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import seeded_generator
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
 from uqconvert.messages import progress
 from uqconvert.training.parallel import align_generators, loss_function
-from uqconvert.training.resuming import Journal
+from uqconvert.training.resuming import RunCheckpoint
 from uqconvert.training.stopping import EarlyStopping
 
 
@@ -48,11 +49,11 @@ def cosine(done: float) -> float:
     return (1 + math.cos(math.pi * done)) / 2
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Run:
     """What a method's `fit` works with. `recipe` already holds the user's settings."""
 
-    model: UncertainModel
+    model: Predictor[Sampler]
     data: Data
     val: Data | None
     recipe: Recipe
@@ -61,8 +62,11 @@ class Run:
     precision: torch.dtype | None
     patience: int | None
     teacher: Callable[[Inputs], Tensor] | None
-    journal: Journal
+    checkpoint: RunCheckpoint
     show_progress: bool
+    # The method's hooks of these names.
+    param_groups: Callable[[float], list[dict[str, Any]]]
+    attach: Callable[[torch.optim.Optimizer], Any]
     deadline: float = math.inf
     stage: int = 0
 
@@ -99,7 +103,7 @@ class Run:
         return math.ceil(self.model.sampler.steps_per_round / max(batches, 1))
 
     def optimizer(self, groups: list[dict[str, Any]] | None = None) -> torch.optim.Optimizer:
-        groups = self.model.param_groups(self.recipe.lr) if groups is None else groups
+        groups = self.param_groups(self.recipe.lr) if groups is None else groups
         if not groups:
             raise UQError(
                 "The model has no parameters to train.", "Convert a larger part of it, or use --finetune 0."
@@ -121,21 +125,21 @@ class Run:
         `after_step` gets the steps done and the total. Each call is one stage, which a resumed run skips
         if it was finished, and returns False; so whatever a stage produces must be in the `state_dict`."""
         self.stage += 1
-        if self.journal.has_finished(self.stage):
+        if self.checkpoint.has_finished(self.stage):
             return False
         optimizer = optimizer or self.optimizer()
-        handle = self.model.attach(optimizer)
+        handle = self.attach(optimizer)
         stage = _Stage(self, data or self.data, optimizer, schedule, after_step)
         stopping = EarlyStopping(self.model, self.val, self.patience)
         followers = {"optimizer": optimizer, "handle": handle, "stopping": stopping}
         try:
-            first = self.journal.restore(self.stage, followers)
+            first = self.checkpoint.restore(self.stage, followers)
             with progress(title, stage.steps * (self.recipe.epochs - first), self.show_progress) as advance:
                 for epoch in range(first, self.recipe.epochs):
                     stage.epoch(epoch, self._seed(self.stage, epoch, "noise"), advance)
                     if distributed.agreed(stopping.should_stop()):
                         break
-                    self.journal.record(self.stage, epoch + 1, followers)
+                    self.checkpoint.record(self.stage, epoch + 1, followers)
             stopping.keep_best()
         finally:
             handle.detach()

@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from uqconvert import distributed
 from uqconvert.graph.inputs import Inputs
-from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
 
 
-def loss_function(model: UncertainModel) -> Callable[..., Tensor]:
+def loss_function(model: Predictor[Sampler]) -> Callable[..., Tensor]:
     """`model.loss`. With several processes, its backward pass averages their gradients."""
     if distributed.processes() == 1:
         return model.loss
@@ -32,7 +33,7 @@ def align_generators(device: torch.device) -> None:
 
 
 class _SharedLoss(nn.Module):
-    def __init__(self, model: UncertainModel) -> None:
+    def __init__(self, model: Predictor[Sampler]) -> None:
         super().__init__()
         self.model = model
 

@@ -1,6 +1,6 @@
 """Keep a fine-tune's state after each epoch, so that an interrupted one can go on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,21 +9,35 @@ import torch
 
 from uqconvert import distributed
 from uqconvert.atomic import check_writable, replacing
+from uqconvert.data.base import Data
+from uqconvert.data.tensors import tensors_in
 from uqconvert.errors import UQError, brief
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.state import copy_of_state, restore_state
+from uqconvert.inference.fingerprint import checksum
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.weights import copy_of_state, restore_state
 from uqconvert.messages import note
 
+_BATCH_SIZE = 64
 
-class Journal:
-    """Does nothing without a `path`. `identity` describes the run: only the same run can be resumed."""
 
-    def __init__(self, model: UncertainModel, path: Path | None, identity: str, resume: bool) -> None:
+class RunCheckpoint:
+    """Does nothing without a `path`. Only the run with this `identity` and this `data` can be resumed."""
+
+    def __init__(
+        self,
+        model: Predictor[Sampler],
+        path: Path | None,
+        identity: str,
+        data: Sequence[Data | None],
+        resume: bool,
+    ) -> None:
         self.model, self.path, self.identity = model, path, identity
         self.saved: dict[str, Any] | None = None
         if path is not None:
             check_writable(path)
             _check_is_not_other_data(path)
+            self.data = [None if each is None else _checksum_of(each) for each in data]
         found = resume and path is not None and path.exists()
         if len(set(distributed.gathered(found))) > 1:
             raise UQError(f"Only some of the machines have {path}.", "Copy it to all of them.")
@@ -42,6 +56,8 @@ class Journal:
             raise UQError(f"{path} is damaged: {brief(error)}.", remedy) from error
         if identity != self.identity:
             raise UQError(f"{path} comes from a run with other settings, weights or data.", remedy)
+        if saved.get("data", self.data) != self.data:
+            raise UQError(f"{path} comes from a run on other training or validation data.", remedy)
         return saved
 
     def has_finished(self, stage: int) -> bool:
@@ -67,6 +83,7 @@ class Journal:
             state = {name: follower.state_dict() for name, follower in followers.items()}
             state |= {
                 "identity": self.identity,
+                "data": self.data,
                 "stage": stage,
                 "epoch": epoch,
                 "model": copy_of_state(self.model),
@@ -78,10 +95,17 @@ class Journal:
         return [module for module in self.model.modules() if isinstance(vars(module).get("steps"), int)]
 
 
+def _checksum_of(data: Data) -> str:
+    running = ""
+    for batch in data.batches(_BATCH_SIZE):
+        running = checksum({str(index): tensor for index, tensor in enumerate(tensors_in(batch))}, running)
+    return running
+
+
 def _check_is_not_other_data(path: Path) -> None:
     if not path.exists() or path.suffix == ".resume" or not path.stat().st_size:
         return
-    with suppress(Exception):  # Whatever cannot be read is not a journal.
+    with suppress(Exception):  # Whatever cannot be read is not such a file.
         if {"identity", "stage"} <= torch.load(path, map_location="cpu", weights_only=True, mmap=True).keys():
             return
     raise UQError(

@@ -6,7 +6,7 @@ import torch
 
 from uqconvert.data.image_data import ImageData
 from uqconvert.graph.rewriting import substituted
-from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 from uqconvert.messages import note
 from uqconvert.training.loop import Run
@@ -16,20 +16,20 @@ _FEWEST_EXAMPLES, _FEWEST_PER_CLASS, _SMALLEST_BATCH = 1000, 10, 15
 _EXAMPLES_COMPARED = 256
 
 
-def freeze_statistics(model: UncertainModel, frozen: bool) -> None:
+def freeze_statistics(model: Predictor[Sampler], frozen: bool) -> None:
     for sampler in model.modules():
         if isinstance(sampler, Sampler):
             sampler.statistics_frozen = frozen
 
 
-def should_freeze(run: Run) -> bool:
+def should_freeze(run: Run, needs_new_statistics: bool) -> bool:
     model = run.model
     if not run.recipe.adapts_statistics or not _adapting_norms(model):
         return True
     if _is_little(run):
         note("With little data or small batches, the norm statistics stay frozen.")
         return True
-    if model.record.get("untrained_head") or not model.plan.exact or model.method.needs_new_statistics():
+    if model.fitted.untrained_head or not model.plan.exact or needs_new_statistics:
         return False
     if run.data.labelled and run.recipe.augment == "strong" and isinstance(run.data, ImageData):
         # The weights have new images to learn, and do that better under those images' statistics.
@@ -40,7 +40,7 @@ def should_freeze(run: Run) -> bool:
     return False
 
 
-def _adapting_norms(model: UncertainModel) -> list[torch.nn.Module]:
+def _adapting_norms(model: Predictor[Sampler]) -> list[torch.nn.Module]:
     return [
         norm for sampler in model.modules() if isinstance(sampler, Sampler) for norm in sampler.adapting_norms
     ]
@@ -67,5 +67,7 @@ def _loss(run: Run, batch_statistics: bool) -> float:
     with substituted([*changes, *copies]):
         for x, y in batches:
             assert y is not None
-            total += model.task.loss(model.sampler.centre(model.inputs(x)), y.to(model.device)).item()
+            total += model.task.likelihood.loss(
+                model.sampler.centre(model.inputs(x)), y.to(model.device)
+            ).item()
     return total

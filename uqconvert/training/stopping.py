@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from uqconvert.data.sources import Data
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.state import copy_of_state, restore_state
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.weights import copy_of_state, restore_state
 
 _BATCH_SIZE = 256
 
@@ -15,7 +16,7 @@ _BATCH_SIZE = 256
 class EarlyStopping:
     """Judges by the loss with noise off, which costs one pass. Does nothing without `patience`."""
 
-    def __init__(self, model: UncertainModel, val: Data | None, patience: int | None) -> None:
+    def __init__(self, model: Predictor[Sampler], val: Data | None, patience: int | None) -> None:
         self.model, self.val, self.patience = model, val, patience
         self.best: dict[str, Any] = {"loss": math.inf, "epochs_since": 0, "weights": None}
 
@@ -33,7 +34,7 @@ class EarlyStopping:
         with model.evaluating():
             for x, y in val.batches(_BATCH_SIZE):
                 assert y is not None
-                total += model.task.loss(
+                total += model.task.likelihood.loss(
                     model.sampler.centre(model.inputs(x)), y.to(model.device)
                 ).item() * len(y)
         return total

@@ -15,38 +15,46 @@ from uqconvert.evaluation.opening import require_labels
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
 from uqconvert.inference.noise import seeded_generator
-from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.messages import note, progress, warn
-from uqconvert.methods.base import Setup
+from uqconvert.method import Setup
 from uqconvert.methods.hmc.chains import Chain, Hamiltonian, RandomWalk
 from uqconvert.methods.hmc.diagnostics import effective_sample_size, r_hat
 from uqconvert.methods.hmc.targets import HeadTarget, NetworkTarget, Target
-from uqconvert.methods.posterior.batches import elements
-from uqconvert.methods.posterior.coverage import (
+from uqconvert.methods.shared.posterior.batches import elements
+from uqconvert.methods.shared.posterior.coverage import (
     covered_names,
     require_new_head_covered,
     tensors_at,
     weights_plan,
 )
-from uqconvert.methods.posterior.last_layer import features_and_outputs, head_link, matrix_of
-from uqconvert.methods.posterior.priors import MethodWithPrior, Prior, examples_in
-from uqconvert.methods.posterior.stored import StoredSampler
-from uqconvert.methods.posterior.without_training import MethodWithoutTraining, require_finite
+from uqconvert.methods.shared.posterior.last_layer import features_and_outputs, head_link, matrix_of
+from uqconvert.methods.shared.posterior.priors import MethodWithPrior, Prior, examples_in
+from uqconvert.methods.shared.posterior.stored import StoredSampler
+from uqconvert.methods.shared.posterior.without_training import MethodWithoutTraining, require_finite
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe, Run
 
-_ON_FEATURES = "samples of its weights, on features computed once"
+_ON_FEATURES = "on-features"
 _PRIOR_WIDTH = 1.0
 _MIXED_BELOW = 1.1
 _MOST_BYTES = 8 * 2**30
 _CPU_FLOPS = 5e10
 
 
+class HMCSampler(StoredSampler):
+    """`head` is the path of the last layer, if only its features are needed."""
+
+    def __init__(self, setup: Setup, members: int, prior: Prior) -> None:
+        super().__init__(setup.net.requires_grad_(False), covered_names(setup.plan), members)
+        first = setup.plan.edits[0]
+        self.prior, self.head = prior, first.path if first.kind == _ON_FEATURES else None
+
+
 @dataclass(frozen=True, kw_only=True)
-class HMC(MethodWithPrior, MethodWithoutTraining):
+class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
     """Sample the exact posterior of the last layer, or with --start all of a small network."""
 
     name = "hmc"
@@ -85,20 +93,28 @@ class HMC(MethodWithPrior, MethodWithoutTraining):
         ):
             tensors = sorted(plan.edits[0].settings["tensors"], key=lambda name: name != "weight")
             if set(tensors) <= {"weight", "bias"}:
-                return Plan((Edit(head.path, _ON_FEATURES, {"tensors": tensors}),), plan.skips)
+                return Plan(
+                    (
+                        Edit(
+                            head.path,
+                            "samples of its weights, on features computed once",
+                            {"tensors": tensors},
+                            _ON_FEATURES,
+                        ),
+                    ),
+                    plan.skips,
+                )
         return plan
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> HMCSampler:
         require_new_head_covered(self.name, setup.plan)
-        sampler = StoredSampler(setup.net.requires_grad_(False), covered_names(setup.plan), self.members)
-        sampler.add_module("prior", self.prior(setup, _PRIOR_WIDTH))
-        return sampler
+        return HMCSampler(setup, self.members, self.prior(setup, _PRIOR_WIDTH))
 
     @torch.no_grad()
-    def fit(self, model: UncertainModel, run: Run) -> None:
+    def fit(self, model: Predictor[HMCSampler], run: Run) -> None:
         require_labels(run.data, "hmc")
-        self._check_size(run)
-        target = _target(run)
+        self._check_size(model.sampler, run)
+        target = _target(model.sampler, run)
         target.sampler.sets.clear()
         with progress("Sampling", self.chains * (self.warmup + self.draws), run.show_progress) as show:
 
@@ -108,13 +124,14 @@ class HMC(MethodWithPrior, MethodWithoutTraining):
 
             chains = [self._run_chain(target, number, run.seed, advance) for number in range(self.chains)]
         watched = torch.stack([values for values, _, _ in chains])
-        model.record["diagnostics"] = {
+        diagnostics = {
             "acceptance_rate": fmean(acceptance for _, acceptance, _ in chains),
             "step_size": fmean(step_size for _, _, step_size in chains),
             "r_hat": r_hat(watched).max().item(),
             "effective_sample_size": effective_sample_size(watched).min().item(),
         }
-        _report(**model.record["diagnostics"])
+        model.remember(diagnostics=diagnostics)
+        _report(**diagnostics)
 
     def _run_chain(
         self, target: Target, number: int, seed: int, advance: Callable[[str], None]
@@ -143,8 +160,8 @@ class HMC(MethodWithPrior, MethodWithoutTraining):
         chain.step_size.settle()
         return chain
 
-    def _check_size(self, run: Run) -> None:
-        operations, stored = _cost_of_one_pass(run)
+    def _check_size(self, sampler: HMCSampler, run: Run) -> None:
+        operations, stored = _cost_of_one_pass(sampler, run)
         # A gradient costs about three passes, and a trajectory has half of `steps` on average.
         passes = 3 * (self.steps + 1) / 2 if self.proposal == "hamiltonian" else self.steps
         operations *= passes * self.chains * (self.warmup + self.draws)
@@ -165,25 +182,18 @@ def _rounded(value: float) -> str:
     return f"{value:.2g}" if value < 10 else f"{value:,.0f}"
 
 
-def _parts_of(model: UncertainModel) -> tuple[StoredSampler, Prior, str | None]:
-    """With the path of the head, if only its features are needed."""
-    sampler, prior, edit = model.sampler, model.sampler.get_submodule("prior"), model.plan.edits[0]
-    assert isinstance(sampler, StoredSampler) and isinstance(prior, Prior)
-    return sampler, prior, edit.path if edit.action == _ON_FEATURES else None
-
-
-def _target(run: Run) -> Target:
+def _target(sampler: HMCSampler, run: Run) -> Target:
     """Augmentation is drawn once, since the energy must not change between steps."""
-    model, (sampler, prior, head) = run.model, _parts_of(run.model)
+    model, prior, head = run.model, sampler.prior, sampler.head
     batches = ((model.inputs(x), y.to(model.device)) for x, y in run.batches(augment=True) if y is not None)
     if head is None:
         return NetworkTarget(sampler, prior, model.task, batches)
     return HeadTarget(sampler, prior, model.task, head, batches)
 
 
-def _cost_of_one_pass(run: Run) -> tuple[float, float]:
+def _cost_of_one_pass(sampler: HMCSampler, run: Run) -> tuple[float, float]:
     """The operations of one energy, and the bytes of data that it reads, judged from one example."""
-    (sampler, _, head), examples = _parts_of(run.model), examples_in(run)
+    head, examples = sampler.head, examples_in(run)
     example = run.model.inputs(next(run.batches())[0]).rows(slice(1))
     if head is None:
         # Without gradients, torch runs attention in a kernel that the counter does not see.

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from uqconvert.graph.inputs import Inputs
-from uqconvert.methods.posterior.batches import can_join, elements, join_batches
-from uqconvert.methods.posterior.buffers import widened
-from uqconvert.methods.posterior.coverage import tensors_at
-from uqconvert.methods.posterior.last_layer import (
+from uqconvert.methods.shared.posterior.batches import can_join, elements, join_batches
+from uqconvert.methods.shared.posterior.buffers import widened
+from uqconvert.methods.shared.posterior.coverage import tensors_at
+from uqconvert.methods.shared.posterior.last_layer import (
     KroneckerFactors,
     features_and_outputs,
     matrix_of,
     tensors_of,
 )
-from uqconvert.methods.posterior.priors import Prior
-from uqconvert.methods.posterior.stored import StoredSampler
-from uqconvert.methods.posterior.without_training import require_finite
+from uqconvert.methods.shared.posterior.priors import Prior
+from uqconvert.methods.shared.posterior.stored import StoredSampler
+from uqconvert.methods.shared.posterior.without_training import require_finite
 from uqconvert.tasks import Task
 
 Batches = Iterator[tuple[Inputs, Tensor]]
@@ -65,7 +65,7 @@ class Target(ABC):
     def _terms(self, weights: list[Tensor]) -> Iterator[Tensor]:
         yield self.prior.energy(weights)
         for part, targets in self.parts:
-            yield self.task.total_nll(self.outputs(weights, part), targets)
+            yield self.task.likelihood.total_nll(self.outputs(weights, part), targets)
 
     def watched(self, z: Tensor) -> Tensor:
         """Some outputs, for the diagnostics. Weights would never mix, since many give the same function."""
@@ -80,7 +80,7 @@ class HeadTarget(Target):
     def __init__(self, sampler: StoredSampler, prior: Prior, task: Task, path: str, batches: Batches) -> None:
         super().__init__(sampler, prior, task)
         self.stds = matrix_of([prior.std[i].expand_as(tensor) for i, tensor in enumerate(self.source)])[0]
-        factors = KroneckerFactors(task.curvature)
+        factors = KroneckerFactors(task.likelihood.curvature)
         pieces = []
         for inputs, targets in batches:
             features, outputs = features_and_outputs(sampler, path, inputs, plain=False)

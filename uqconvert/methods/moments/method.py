@@ -13,13 +13,18 @@ from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Plan
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.sampler import NetworkSampler, Sampler
+from uqconvert.graph.regions import Region
+from uqconvert.graph.survey import Survey
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import NetworkSampler
+from uqconvert.inference.state import Calibration
 from uqconvert.messages import warn
-from uqconvert.methods.base import Composition, Handle
-from uqconvert.methods.mc_dropout import MCDropout
+from uqconvert.method import Handle, Setup
+from uqconvert.methods.mc_dropout import DropoutOptions, MCDropout
 from uqconvert.methods.moments.sampler import MomentSampler
 from uqconvert.methods.moments.substitution import can_propagate
+from uqconvert.methods.shared.composite import CompositeMethod, Composition
+from uqconvert.model import UncertainModel
 from uqconvert.options import options_of
 from uqconvert.training.loop import Recipe, Run
 from uqconvert.training.synthesis import can_synthesise, synthesise
@@ -32,7 +37,7 @@ _MOST_DRIFT = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Moments(MCDropout):
+class Moments(DropoutOptions[MomentSampler], CompositeMethod[MomentSampler]):
     """Carry a mean and a variance through the network in one pass, in place of MC dropout's draws.
 
     MODEL may also be a converted mc-dropout, abnn or vi model, which keeps its own options.
@@ -54,60 +59,63 @@ class Moments(MCDropout):
             part = convert(sources[0], dropout)
         return Composition([part], part.plan)
 
-    def compose(self, parts: Sequence[UncertainModel], plan: Plan) -> Sampler:
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        raise TypeError("moments takes the plan of its part.")
+
+    def build(self, setup: Setup) -> MomentSampler:
+        raise TypeError("moments is composed of a part, and is never built alone.")
+
+    def compose(self, parts: Sequence[UncertainModel]) -> MomentSampler:
         return MomentSampler(parts[0])
 
-    def prepare_composed(self, model: UncertainModel, example_input: Any) -> None:
-        sampler = _sampler(model)
-        model.record = sampler.part.record | model.record
+    def prepare_composed(self, model: Predictor[MomentSampler], example_input: Any) -> None:
+        sampler, state = model.sampler, model.sampler.part.state
+        sampler.part.update(calibration=None)
         if not sampler.needs_corrections(model.probe_inputs()):
             _set_note(model, "none are needed, since no rule meets correlated values.")
         else:
             _fit_corrections(model, *_stand_in_inputs(model, example_input))
+        # The part's temperature still serves, but its bounds were for its own draws.
+        model.update(fit=state.fit, calibration=state.calibration and Calibration(state.calibration.task))
 
-    def recipe_for(self, model: UncertainModel) -> Recipe:
-        return _sampler(model).part.method.recipe
+    def recipe_for(self, model: Predictor[MomentSampler]) -> Recipe:
+        return model.sampler.part.method.recipe
 
-    def fit(self, model: UncertainModel, run: Run) -> None:
+    def fit(self, model: Predictor[MomentSampler], run: Run) -> None:
         part = _part(model)
         part.method.fit(part, replace(run, model=part))
-        if run.val is None and _sampler(model).corrections.factors.numel():
+        if run.val is None and model.sampler.corrections.factors.numel():
             _fit_corrections(model, *_training_inputs(model, run.data))
 
-    def tune(self, model: UncertainModel, val: Data) -> None:
+    def tune(self, model: Predictor[MomentSampler], val: Data) -> None:
         part, inputs = _part(model), _first_inputs(model, val)
         if isinstance(part.method, MCDropout) and part.method.p is None:
             # The rate is chosen by this model's own single passes.
             with model.evaluating():
-                _sampler(model).fit_corrections(inputs)
+                model.sampler.fit_corrections(inputs)
             part.method.tune(model, val)
         else:
             part.method.tune(part, val)
         _fit_corrections(model, inputs, "validation inputs")
 
-    def param_groups(self, model: UncertainModel, lr: float) -> list[dict[str, Any]]:
+    def param_groups(self, model: Predictor[MomentSampler], lr: float) -> list[dict[str, Any]]:
         return _part(model).param_groups(lr)
 
-    def attach(self, model: UncertainModel, optimizer: torch.optim.Optimizer) -> Handle:
+    def attach(self, model: Predictor[MomentSampler], optimizer: torch.optim.Optimizer) -> Handle:
         return _part(model).attach(optimizer)
 
 
-def _sampler(model: UncertainModel) -> MomentSampler:
-    assert isinstance(model.sampler, MomentSampler)
-    return model.sampler
-
-
-def _part(model: UncertainModel) -> UncertainModel:
+def _part(model: Predictor[MomentSampler]) -> UncertainModel:
     """The part, brought up to date with what the user's model has learnt about its data."""
-    part = _sampler(model).part
-    part.task, part.preprocessing, part.class_names = model.task, model.preprocessing, model.class_names
+    part = model.sampler.part
+    part.update(task=model.state.task, schema=model.schema, calibration=None)
     return part
 
 
 def _check_part(part: UncertainModel, has_options: bool) -> None:
     sampler = part.sampler
     plain = isinstance(sampler, NetworkSampler) and type(sampler).draws is NetworkSampler.draws
-    if not (plain and can_propagate(sampler.runner)):  # type: ignore[arg-type]
+    if not (plain and can_propagate(sampler.runner)):
         raise UQError(
             f"moments cannot propagate the noise of this {part.method.name} model.",
             "Pass the source, or an mc-dropout, abnn or vi model.",
@@ -120,27 +128,27 @@ def _check_part(part: UncertainModel, has_options: bool) -> None:
     part.require_spread()
 
 
-def _rows_wanted(model: UncertainModel) -> int:
+def _rows_wanted(model: Predictor[MomentSampler]) -> int:
     elements = sum(math.prod(tensor.shape[1:]) for tensor in model.probe_inputs().tensors())
     return min(max(_INPUT_ELEMENTS // elements, _FEWEST_INPUTS), _MOST_INPUTS)
 
 
-def _first_inputs(model: UncertainModel, data: Data) -> Inputs:
+def _first_inputs(model: Predictor[MomentSampler], data: Data) -> Inputs:
     batches: Iterable[Batch] = data.batches(_rows_wanted(model), shuffle=True)
     return model.inputs(next(iter(batches))[0]).rows(slice(_rows_wanted(model)))
 
 
-def _training_inputs(model: UncertainModel, data: Data) -> tuple[Inputs, str]:
+def _training_inputs(model: Predictor[MomentSampler], data: Data) -> tuple[Inputs, str]:
     """A fine-tune without data shrinks its inputs, and the factor for a pooling depends on their size."""
     inputs, probe = _first_inputs(model, data), model.probe_inputs()
     shrunk = not data.labelled and inputs.tensors()[0][0].numel() < probe.tensors()[0][0].numel()
-    if shrunk and can_synthesise(_sampler(model).network.net, probe):
+    if shrunk and can_synthesise(model.sampler.network.net, probe):
         return _stand_in_inputs(model, None)
     return inputs, "inputs of the fine-tune"
 
 
-def _stand_in_inputs(model: UncertainModel, example_input: Any) -> tuple[Inputs, str]:
-    net, probe, rows = _sampler(model).network.net, model.probe_inputs(), _rows_wanted(model)
+def _stand_in_inputs(model: Predictor[MomentSampler], example_input: Any) -> tuple[Inputs, str]:
+    net, probe, rows = model.sampler.network.net, model.probe_inputs(), _rows_wanted(model)
     if can_synthesise(net, probe):
         inputs = synthesise(
             net, probe, show_progress=False, steps=_SYNTHESIS_STEPS, count=min(rows, _MOST_SYNTHESISED)
@@ -153,8 +161,8 @@ def _stand_in_inputs(model: UncertainModel, example_input: Any) -> tuple[Inputs,
     return noise, "random inputs, for want of data (uq.calibrate fits them on real ones)"
 
 
-def _fit_corrections(model: UncertainModel, inputs: Inputs, what: str) -> None:
-    sampler = _sampler(model)
+def _fit_corrections(model: Predictor[MomentSampler], inputs: Inputs, what: str) -> None:
+    sampler = model.sampler
     with model.evaluating():
         draws, drift = sampler.fit_corrections(inputs)
     if count := len(sampler.corrections.factors):
@@ -166,6 +174,6 @@ def _fit_corrections(model: UncertainModel, inputs: Inputs, what: str) -> None:
         )
 
 
-def _set_note(model: UncertainModel, text: str) -> None:
+def _set_note(model: Predictor[MomentSampler], text: str) -> None:
     others = (note for note in model.plan.notes if not note.startswith(_NOTE))
     model.plan = replace(model.plan, notes=(*others, _NOTE + text))

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from uqconvert.errors import UQError
+from uqconvert.errors import UQError, brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.proxy import StaleTrace
 from uqconvert.graph.tracing import has_hooks
@@ -57,11 +57,16 @@ class Programs:
     def _build(self, example: Inputs, fast: bool) -> Propagation:
         with without_noise(self.runner, 0):
             expected = example.call(self.runner.net)
-        # Some code fails, or takes another branch, on channels-last tensors.
-        with suppress(RuntimeError, StaleTrace):
-            if fast and (program := self._checked(example, expected, fast=True)):
-                return program
+        if fast:
+            try:
+                if program := self._checked(example, expected, fast=True):
+                    return program
+                fault = "disagrees with the network's own code"
+            except (RuntimeError, StaleTrace) as error:  # Some code needs the layout that it was written for.
+                fault = f"fails ({type(error).__name__}: {brief(error)})"
         if program := self._checked(example, expected, fast=False):
+            if fast:
+                self.runner.fall_back(f"its folded propagation {fault}")
             return program
         raise UQError(
             "With no variance, propagation does not reproduce the network: a rule is wrong for it, "

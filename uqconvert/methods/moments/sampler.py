@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.graph.inputs import Inputs
-from uqconvert.inference.model import UncertainModel
+from uqconvert.inference.features import Features
 from uqconvert.inference.noise import Draw
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Request, Sampler
 from uqconvert.methods.moments.corrections import Corrections, outputs_to_correct
@@ -17,6 +17,7 @@ from uqconvert.methods.moments.programs import Programs
 from uqconvert.methods.moments.propagation import Propagation, Visitor
 from uqconvert.methods.moments.spread import OutputSpread
 from uqconvert.methods.moments.substitution import propagating
+from uqconvert.model import UncertainModel
 from uqconvert.tasks.prediction import Draws
 
 # Draws of the outputs, for each member; they cost no pass through the network.
@@ -46,7 +47,6 @@ class MomentSampler(Sampler):
 
     @property
     def network(self) -> NetworkSampler:
-        assert isinstance(self.part.sampler, NetworkSampler)
         return self.part.sampler
 
     def parts(self) -> Sequence[UncertainModel]:
@@ -57,6 +57,9 @@ class MomentSampler(Sampler):
 
     def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
         return self.network.centre(inputs, plain)
+
+    def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
+        return self.network.centre_and_features(inputs, plain, features)
 
     def full_output(self, inputs: Inputs) -> Any:
         return self.network.full_output(inputs)

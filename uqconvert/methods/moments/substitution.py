@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from uqconvert.inference.noise import Draw, NoiseLayer, Variation
 from uqconvert.inference.program import Values
 from uqconvert.inference.runner import Runner
-from uqconvert.methods.members import MemberNorm
 from uqconvert.methods.moments.gaussian import Gaussian, Op, apply_rule, gaussians_in, module_rule
+from uqconvert.methods.shared.members import MemberNorm
 
 
 @contextmanager

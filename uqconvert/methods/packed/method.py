@@ -6,14 +6,13 @@ from uqconvert.errors import UQError
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
-from uqconvert.inference.model import UncertainModel
-from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.messages import warn
-from uqconvert.methods.base import Method, Setup
+from uqconvert.method import Method, Setup
 from uqconvert.methods.packed.audit import audit
 from uqconvert.methods.packed.network import PackedNetwork
-from uqconvert.methods.packed.planning import make_plan
+from uqconvert.methods.packed.planning import SUBGROUPS, make_plan
 from uqconvert.methods.packed.repair import repair
 from uqconvert.methods.packed.sampler import PackedSampler
 from uqconvert.options import option
@@ -23,7 +22,7 @@ _DEFAULT_SHARE = 7 / 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packed(Method):
+class Packed(Method[PackedSampler]):
     """Cut narrow members out of the last stage, and run them side by side in grouped layers.
 
     The fine-tune refits what was cut, refreshes the norm statistics and distils the source. --start all packs
@@ -50,18 +49,18 @@ class Packed(Method):
     def plan(self, survey: Survey, region: Region) -> Plan:
         share = _DEFAULT_SHARE if self.alpha is None else self.alpha / self.members
         plan = make_plan(survey, region, self.members, share, self.gamma)
-        if self.gamma > 1 and plan.edits and not any("subgroups" in edit.action for edit in plan.edits):
+        if self.gamma > 1 and plan.edits and not any(edit.kind == SUBGROUPS for edit in plan.edits):
             warn(f"gamma={self.gamma} changes nothing here: no hidden layer is wide enough to split.")
         return plan
 
     def lacks_spread_until_trained(self) -> bool:
         return self.alpha == self.members
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> PackedSampler:
         return PackedSampler(PackedNetwork(setup.net, setup.plan, self.members), setup.plan.exact)
 
-    def prepare(self, model: UncertainModel) -> None:
-        sampler = _sampler_of(model)
+    def prepare(self, model: Predictor[PackedSampler]) -> None:
+        sampler = model.sampler
         sampler.holds_source = True
         notes = [audit(sampler.net, model.probe_inputs())]
         if not model.plan.exact:
@@ -70,19 +69,14 @@ class Packed(Method):
             notes.append("The members are identical until a fine-tune sets them apart.")
         model.plan = replace(model.plan, notes=(*model.plan.notes, *notes))
 
-    def fit(self, model: UncertainModel, run: Run) -> None:
-        sampler = _sampler_of(model)
+    def fit(self, model: Predictor[PackedSampler], run: Run) -> None:
+        sampler = model.sampler
         if not sampler.exact and not sampler.trained:
             if sampler.holds_source:
                 repair(sampler.net, (model.inputs(x) for x, _ in run.batches("repair")))
             else:
                 _do_without_source(run)
         run.train()
-
-
-def _sampler_of(model: UncertainModel) -> PackedSampler:
-    assert isinstance(model.sampler, PackedSampler)
-    return model.sampler
 
 
 def _do_without_source(run: Run) -> None:

@@ -20,6 +20,7 @@ from uqconvert.methods.packed.flow import Flow
 from uqconvert.methods.packed.layers import Cut, groups_of, role_of
 from uqconvert.methods.packed.selection import choose_cuts
 
+SUBGROUPS = "subgroups"
 _READ_DIRECTLY = "its weights are read directly, so the members share them"
 _IN_TRUNK = "no packed layer feeds it, so it stays in the trunk"
 _OTHER_METHODS = "use batch-ensemble or ensemble, which need no graph."
@@ -87,9 +88,9 @@ def _edit(path: str, layer: nn.Module, cut: Cut | None, head: str) -> Edit:
         return Edit(path, f"{type(layer).__name__} copied for each member, and run in turn")
     name = {"conv": "convolution", "linear": "linear layer"}.get(kind_of(layer) or "", type(layer).__name__)
     action = f"wider {name}" if cut.first or role_of(layer) == "channelwise" else f"grouped {name}"
-    if role_of(layer) == "dense" and cut.groups > groups_of(layer):
+    if split := role_of(layer) == "dense" and cut.groups > groups_of(layer):
         action += f", with {cut.groups // groups_of(layer)} subgroups"
-    return Edit(path, action, cut.to_json() | {"head": path == head})
+    return Edit(path, action, cut.to_json() | {"head": path == head}, SUBGROUPS * split)
 
 
 def _skips(survey: Survey, flow: Flow, allowed: set[str]) -> tuple[Skip, ...]:

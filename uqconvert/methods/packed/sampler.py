@@ -9,12 +9,12 @@ from torch.utils import _pytree as pytree
 
 from uqconvert.graph.inputs import Inputs, main_output
 from uqconvert.graph.layers import updates_statistics
+from uqconvert.inference.features import Features
 from uqconvert.inference.noise import Draw
-from uqconvert.inference.runner import DrawPlan
 from uqconvert.inference.sampler import NetworkSampler, Request
 from uqconvert.messages import warn
-from uqconvert.methods.members import mean_of
 from uqconvert.methods.packed.network import PackedNetwork
+from uqconvert.methods.shared.members import mean_of
 from uqconvert.tasks.prediction import Draws
 
 # Identical members would get identical gradients. This is the relative noise that sets them apart.
@@ -49,11 +49,6 @@ class PackedSampler(NetworkSampler):
     def source_net(self) -> nn.Module | None:
         return self.net.unpacked() if self.holds_source else None
 
-    def _all_members(self, inputs: Inputs, plain: bool) -> Tensor:
-        if plain:
-            return self.runner.plain(inputs, None)
-        return next(self.runner.infer(inputs, DrawPlan(1, 1, None, recurs=True)))[0]
-
     def warn_if_incomplete(self) -> None:
         if not self.exact and not self.trained:
             warn(
@@ -62,10 +57,10 @@ class PackedSampler(NetworkSampler):
             )
 
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
-        yield Draws(self._all_members(inputs, request.plain))
+        yield Draws(self.without_noise(inputs, request.plain, request.pending_features))
 
-    def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
-        return mean_of(self._all_members(inputs, plain))
+    def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
+        return mean_of(self.without_noise(inputs, plain, features))
 
     def full_output(self, inputs: Inputs) -> Any:
         """The form of the source's output. Only the main one is packed, so the others are None."""

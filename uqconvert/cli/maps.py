@@ -1,0 +1,59 @@
+"""A segmentation's maps as files."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from uqconvert.atomic import replacing
+from uqconvert.errors import UQError
+from uqconvert.model import UncertainModel
+from uqconvert.tasks.classes import Segmentation
+from uqconvert.tasks.classes.scorers import UNCERTAINTIES
+from uqconvert.tasks.prediction import Prediction
+
+
+class MapWriter:
+    """For each image, its maps as arrays in one .npz file, and as pictures beside it."""
+
+    def __init__(self, model: UncertainModel, folder: Path) -> None:
+        if not isinstance(model.task, Segmentation):
+            raise UQError(
+                f"--maps is for segmentation, and this is a {model.task.name} model.", "Leave it out."
+            )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UQError(
+                f"The folder {folder} cannot be made: {error.strerror}.", "Choose another."
+            ) from error
+        self.folder, self.stems, self.classes = folder, Counter[str](), model.task.reader.classes
+
+    def write(self, name: str, prediction: Prediction, row: int) -> dict[str, str]:
+        stem = Path(name).stem
+        self.stems[stem] += 1
+        stem += f"~{self.stems[stem]}" if self.stems[stem] > 1 else ""
+        maps: dict[str, Tensor] = {
+            key: getattr(prediction, key)[row].cpu() for key in ("label", "confidence", *UNCERTAINTIES)
+        }
+        with replacing(self.folder / f"{stem}.npz") as temporary, temporary.open("wb") as file:
+            np.savez_compressed(
+                file, allow_pickle=False, **{key: values.numpy() for key, values in maps.items()}
+            )
+        self._picture(f"{stem}.label.png", _label_colours(maps["label"].numpy()))
+        for key in UNCERTAINTIES:
+            # White is the largest possible entropy. The root makes small values visible.
+            share = (maps[key] / math.log(self.classes)).clamp(0, 1).sqrt()
+            self._picture(f"{stem}.{key}.png", (255 * share).byte().numpy())
+        return {"maps": str(self.folder / f"{stem}.npz")}
+
+    def _picture(self, name: str, pixels: np.ndarray) -> None:
+        with replacing(self.folder / name) as temporary:
+            Image.fromarray(pixels).save(temporary, "PNG")
+
+
+def _label_colours(labels: np.ndarray) -> np.ndarray:
+    return np.random.RandomState(0).randint(30, 256, (labels.max() + 1, 3)).astype(np.uint8)[labels]

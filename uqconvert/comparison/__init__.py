@@ -1,1 +1,0 @@
-"""A model beside its source, and the methods beside each other."""

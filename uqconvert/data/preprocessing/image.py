@@ -1,0 +1,156 @@
+"""What turns an image into a model's input."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from uqconvert.data.images import UnreadableImage, find_images, read_image, warn_unreadable, with_channels
+from uqconvert.data.names import listing
+from uqconvert.data.preprocessing import checks
+from uqconvert.data.preprocessing.base import Preprocessing, random_values
+from uqconvert.errors import UQError, brief
+from uqconvert.limits import MAX_IMAGE_PIXELS, MAX_PROBE_ELEMENTS
+
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+_CROP_MODES = ("center", "squash", "border")
+_MAX_CHANNELS = 4096
+
+
+@dataclass(frozen=True)
+class ImagePreprocessing(Preprocessing):
+    """timm's evaluation transform: resize, crop the centre, scale to [0, 1] and normalise."""
+
+    kind = "image"
+    input_size: tuple[int, int, int]
+    crop_pct: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    interpolation: str = "bilinear"
+    crop_mode: str = "center"
+
+    def __post_init__(self) -> None:
+        size = _input_size(self.input_size, channels=3)
+        if not checks.is_number(self.crop_pct) or not 0.1 <= self.crop_pct <= 2:
+            raise checks.invalid("crop_pct", self.crop_pct, "a number from 0.1 to 2, such as 0.875")
+        for name, choices in (("interpolation", _INTERPOLATIONS), ("crop_mode", _CROP_MODES)):
+            if getattr(self, name) not in choices:
+                raise checks.invalid(name, getattr(self, name), f"one of {listing(choices)}")
+        mean, std = checks.mean_and_std(self.mean, self.std, size[0], "channel")
+        checks.set_fields(self, input_size=size, crop_pct=float(self.crop_pct), mean=mean, std=std)
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], assets: Mapping[str, bytes]) -> Self:
+        if "input_size" not in checks.known_settings(settings, cls):
+            raise UQError(
+                "The size of the model's input images is unknown.", "Give --input-size (input_size)."
+            )
+        return cls(**settings)
+
+    def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
+        files, unreadable = find_images(paths), []
+        for file in files:
+            try:
+                yield str(file), self(file)
+            except UnreadableImage as error:
+                unreadable.append(error)
+        if len(unreadable) == len(files):
+            raise unreadable[0] if unreadable else UQError("There are no inputs.", "Name at least one image.")
+        warn_unreadable(unreadable, len(files))
+
+    def example(self) -> Tensor:
+        return random_values(*self.input_size)
+
+    def __call__(self, image: Image.Image | str | Path) -> Tensor:
+        """A PIL image or an image file as a [C, H, W] float tensor."""
+        return self.normalise(self.pixels(image))
+
+    def pixels(self, image: Image.Image | str | Path) -> Tensor:
+        """The resized and cropped image, as uint8."""
+        channels, height, width = self.input_size
+        if isinstance(image, Image.Image):
+            name, image = "in memory", with_channels(ImageOps.exif_transpose(image), channels)
+        elif isinstance(image, str | PathLike):
+            name, image = str(image), read_image(image, channels)
+        else:
+            raise UQError(
+                f"Cannot preprocess a {type(image).__name__}.", "Give a PIL image or a file's path."
+            )
+        if image.size == (width, height) and self.crop_pct == 1:
+            return torch.from_numpy(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy())
+        zoom = max(width / image.width, height / image.height) / self.crop_pct
+        if self.crop_mode == "center" and image.width * image.height * zoom**2 > MAX_IMAGE_PIXELS:
+            raise UnreadableImage(name, f"resizing it would take over {MAX_IMAGE_PIXELS:,} pixels")
+        try:
+            return _resize_and_crop(self)(image).contiguous()
+        except ValueError as error:  # A sliver shrinks to no pixels at all.
+            raise UnreadableImage(name, brief(error)) from error
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 pixels, of one image or a batch, as the model's input."""
+        mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32)[..., None, None]
+        return pixels.to(torch.float32).div_(255).sub_(mean).div_(std)
+
+    def uncropped(self) -> "ImagePreprocessing":
+        """The same, but resizing the whole image, as segmentation needs."""
+        return replace(self, crop_pct=1.0, crop_mode="squash")
+
+    def describe(self) -> str:
+        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
+        return (
+            f"{'x'.join(map(str, self.input_size))}, {self.interpolation}, "
+            f"{self.crop_mode} crop {self.crop_pct:g}, mean {mean}, std {std}"
+        )
+
+
+def with_defaults(settings: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in what `settings` leave out from a timm `pretrained_cfg`."""
+    names = [field.name for field in fields(ImagePreprocessing)]
+    defaults = {name: value for name in names if (value := config.get(name)) is not None}
+    if "input_size" not in defaults | settings:
+        return settings
+    channels = _input_size(defaults["input_size"], 3)[0] if "input_size" in defaults else 3
+    size = _input_size((defaults | settings)["input_size"], channels)
+    for name in {"mean", "std"} & defaults.keys():
+        values = checks.finite_numbers(name, defaults[name])
+        if len(values) != size[0]:  # RGB defaults, for a model that was rebuilt for other channels.
+            defaults[name] = sum(values) / len(values)
+    return {**defaults, **settings, "input_size": size}
+
+
+@lru_cache(maxsize=16)
+def _resize_and_crop(settings: ImagePreprocessing) -> Callable[[Image.Image], Tensor]:
+    from timm.data.transforms_factory import transforms_imagenet_eval
+
+    return transforms_imagenet_eval(
+        settings.input_size[1:],
+        crop_pct=settings.crop_pct,
+        crop_mode=settings.crop_mode,
+        interpolation=settings.interpolation,
+        mean=settings.mean,
+        normalize=False,
+    )
+
+
+def _input_size(value: Any, channels: int) -> tuple[int, int, int]:
+    sides = checks.as_tuple(value)
+    if not 1 <= len(sides) <= 3 or not all(
+        checks.is_number(n) and isinstance(n, int | np.integer) and n > 0 for n in sides
+    ):
+        raise checks.invalid(
+            "input_size", value, "SIDE, HEIGHT,WIDTH or CHANNELS,HEIGHT,WIDTH, in whole numbers"
+        )
+    size = {1: (channels, *sides, *sides), 2: (channels, *sides), 3: sides}[len(sides)]
+    if size[0] > _MAX_CHANNELS or math.prod(map(int, size)) > MAX_PROBE_ELEMENTS:
+        raise checks.invalid(
+            "input_size", value, f"at most {_MAX_CHANNELS} channels and {MAX_PROBE_ELEMENTS:,} values"
+        )
+    return int(size[0]), int(size[1]), int(size[2])

@@ -1,0 +1,166 @@
+"""Readers of targets, one for each task: from tensors, from class names, and from the columns of a table."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.classes import map_classes
+from uqconvert.data.label_files import class_labels, class_names_in, multiple_labels
+from uqconvert.data.tables import Table
+from uqconvert.errors import UQError
+
+Names = tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
+class TargetReader(ABC):
+    """`outputs` is the size of the network's class or target axis. `names` are the classes known so far."""
+
+    several_columns: ClassVar[bool] = False
+    outputs: int
+
+    @property
+    def classes(self) -> int:
+        return self.outputs
+
+    @abstractmethod
+    def checked(self, y: Tensor) -> Tensor:
+        """`y` in the type and shape of the task."""
+
+    def from_names(
+        self, labels: list[str], names: Names, source: object, wider: Sequence[Collection[str]]
+    ) -> tuple[Tensor, Names]:
+        """From one class name for each example. It also returns the names of all the classes."""
+        names, index = map_classes(set(labels), self.classes, names, source, wider)
+        return self._from_indices(torch.tensor([index[label] for label in labels])), names
+
+    def _from_indices(self, indices: Tensor) -> Tensor:
+        return indices
+
+    def from_columns(
+        self, table: Table, columns: Sequence[str], names: Names, whole: Table
+    ) -> tuple[Tensor, Names]:
+        """For the rows of `table`. `whole` has every split."""
+        if len(columns) > 1:
+            raise UQError(
+                f"{len(columns)} target columns were named.", "Name one, or give --task multilabel."
+            )
+        return self.from_names(
+            class_labels(table, columns[0]), names, table.source, [class_names_in(whole, columns[0])]
+        )
+
+
+class ClassIndices(TargetReader):
+    def checked(self, y: Tensor) -> Tensor:
+        if y.shape[1:] == (self.outputs,) and self.outputs > 1:
+            _require(((y == 1).sum(1) == 1) & ((y != 0).sum(1) == 1), y, "a class index or a one-hot row")
+            return y.float().argmax(1)
+        y = _without_channel(y, 2)
+        _require(
+            _are_classes(y, self.classes),
+            y,
+            f"a class from 0 to {self.outputs - 1}; --num-classes makes a new head",
+        )
+        return y.long()
+
+
+class BinaryLabels(TargetReader):
+    @property
+    def classes(self) -> int:
+        return 2
+
+    def checked(self, y: Tensor) -> Tensor:
+        _require((y >= 0) & (y <= 1), y, "from 0 to 1")
+        return _without_channel(y.float(), 2)
+
+    def _from_indices(self, indices: Tensor) -> Tensor:
+        return indices.float()
+
+
+class LabelSets(TargetReader):
+    several_columns = True
+
+    def checked(self, y: Tensor) -> Tensor:
+        _require((y >= 0) & (y <= 1), y, "from 0 to 1")
+        return _with_width(y.float(), self.outputs)
+
+    def _from_indices(self, indices: Tensor) -> Tensor:
+        return torch.nn.functional.one_hot(indices, self.outputs).float()
+
+    def from_columns(
+        self, table: Table, columns: Sequence[str], names: Names, whole: Table
+    ) -> tuple[Tensor, Names]:
+        found, flags = multiple_labels(table, columns)
+        in_column_order = found if len(columns) == self.outputs > 1 else None
+        wider = [multiple_labels(whole, columns)[0]] if len(columns) == 1 else []
+        names, index = map_classes(found, self.outputs, names or in_column_order, table.source, wider)
+        targets = torch.zeros(len(table), self.outputs)
+        targets[:, [index[name] for name in found]] = torch.from_numpy(flags)
+        return targets, names
+
+
+@dataclass(frozen=True)
+class Masks(TargetReader):
+    ignore_index: int = 255
+
+    @property
+    def classes(self) -> int:
+        """One logit tells two classes apart."""
+        return max(self.outputs, 2)
+
+    def checked(self, y: Tensor) -> Tensor:
+        y = _without_channel(y, 4)
+        valid = _are_classes(y, self.classes) | (y.long() == self.ignore_index)
+        _require(valid, y, f"a class below {self.classes}, or --ignore-index")
+        return y.long()
+
+    def from_columns(
+        self, table: Table, columns: Sequence[str], names: Names, whole: Table
+    ) -> tuple[Tensor, Names]:
+        raise UQError(f"{table.source} cannot hold masks.", "Give a folder with images/ and masks/ in it.")
+
+
+class Numbers(TargetReader):
+    several_columns = True
+
+    def checked(self, y: Tensor) -> Tensor:
+        y = y[:, None] if y.ndim == 1 else y
+        _require(y.isfinite(), y, "a finite number")
+        return _with_width(y if y.is_floating_point() else y.float(), self.outputs)
+
+    def from_names(
+        self, labels: list[str], names: Names, source: object, wider: Sequence[Collection[str]]
+    ) -> tuple[Tensor, Names]:
+        raise UQError(f"{source} holds classes, not numbers.", "Give a CSV file of image paths and targets.")
+
+    def from_columns(
+        self, table: Table, columns: Sequence[str], names: Names, whole: Table
+    ) -> tuple[Tensor, Names]:
+        return self.checked(torch.from_numpy(table.numbers(columns))), names
+
+
+def _are_classes(y: Tensor, classes: int) -> Tensor:
+    return (y.long() == y) & (y.long() >= 0) & (y.long() < classes)
+
+
+def _without_channel(y: Tensor, ndim: int) -> Tensor:
+    return y.squeeze(1) if y.ndim == ndim else y
+
+
+def _with_width(y: Tensor, outputs: int) -> Tensor:
+    if y.ndim <= 2 and y.shape[1:] != (outputs,):
+        raise UQError(
+            f"The targets have shape {list(y.shape)}, but the model has {outputs} outputs.",
+            "Give one target column for each output (--target).",
+        )
+    return y
+
+
+def _require(valid: Tensor, y: Tensor, wanted: str) -> None:
+    if not valid.all():
+        place = tuple((~valid).nonzero()[0].tolist())
+        raise UQError(f"Example {place[0]} has the target {y[place].tolist()}.", f"It must be {wanted}.")

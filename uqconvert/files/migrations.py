@@ -1,0 +1,21 @@
+"""Read the files of earlier formats."""
+
+from dataclasses import replace
+
+from uqconvert.graph.plan import Plan
+
+# Format 1 told a method's edits apart by their wording.
+_KINDS = {
+    "dropout inserted before it": "inserted",
+    "its dropout kept on": "taken-over",
+    "rank-one factors on its weight": "on-weight",
+    "rank-one factors on its input and output": "around",
+    "a norm for each member": "own-norm",
+    "each member sees a subset of its input features": "masked",
+    "samples of its weights, on features computed once": "on-features",
+    "statistics for each draw": "statistics",
+}
+
+
+def with_edit_kinds(plan: Plan) -> Plan:
+    return replace(plan, edits=tuple(replace(edit, kind=_KINDS.get(edit.action, "")) for edit in plan.edits))

@@ -1,0 +1,45 @@
+"""Notice validation data that the model was fine-tuned on, by content and not by path."""
+
+import zlib
+from dataclasses import replace
+
+import torch
+
+from uqconvert.data.sources import Data
+from uqconvert.graph.inputs import Inputs
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
+from uqconvert.messages import warn
+
+_HASHES_KEPT, _MOST_EXAMPLES, _BATCH_SIZE = 256, 20_000, 64
+# Tables have some duplicate rows by nature.
+_TOLERATED_SHARE = 0.3
+
+
+def _hashes(data: Data) -> set[int]:
+    hashes: set[int] = set()
+    seen = 0
+    for x, _ in data.batches(_BATCH_SIZE):
+        rows = Inputs.of(x).tensors()[0].detach().to("cpu", torch.float32).contiguous().numpy()
+        hashes.update(zlib.crc32(row.tobytes()) for row in rows)
+        if (seen := seen + len(rows)) >= _MOST_EXAMPLES:
+            break
+    return hashes
+
+
+def remember_training_data(model: Predictor[Sampler], data: Data) -> None:
+    """The smallest hashes are a random sample that any other set's smallest can be compared with."""
+    model.update(fit=replace(model.fitted, training_hashes=tuple(sorted(_hashes(data))[:_HASHES_KEPT])))
+
+
+def warn_if_trained_on(model: Predictor[Sampler], val: Data) -> None:
+    known = set(model.fitted.training_hashes or ())
+    if not known:
+        return
+    highest = max(known) if len(known) == _HASHES_KEPT else 2**32
+    comparable = {value for value in _hashes(val) if value <= highest}
+    if len(comparable & known) > _TOLERATED_SHARE * len(comparable):
+        warn(
+            "The validation data is, in whole or in part, the training data. The model will look better than it "
+            "is, and no guarantee holds. Use examples that it has not seen."
+        )

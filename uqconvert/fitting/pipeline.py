@@ -1,0 +1,72 @@
+"""The one way from a fresh conversion to a fitted model, which the commands and `compare` share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from uqconvert.data.base import Data
+from uqconvert.errors import UQError
+from uqconvert.evaluation.opening import Columns, require_labels
+from uqconvert.fitting.calibrating import calibrate, calibrate_task
+from uqconvert.fitting.finetuning import finetune
+from uqconvert.fitting.guard import warn_if_near_chance
+from uqconvert.fitting.overlap import warn_if_trained_on
+from uqconvert.fitting.schema import learn_schema
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
+from uqconvert.messages import note
+from uqconvert.model import UncertainModel
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.1, 2000, 10
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`unseen` is labelled data that the model did not train on, and `source` what to score beside the model."""
+
+    unseen: Data | None
+    source: Predictor[Sampler] | None
+
+
+def fit(
+    model: UncertainModel,
+    train: Any,
+    val: Any,
+    epochs: int | None = None,
+    *,
+    source: nn.Module | None = None,
+    target: Columns = (),
+    seed: int = 0,
+    **training: Any,
+) -> Fitted:
+    """Fine-tune as the method needs, then tune and calibrate on `val`. Without `val`, hold some of `train` out."""
+    train = None if train is None else learn_schema(model, train, target=target)
+    val = None if val is None else require_labels(learn_schema(model, val, "val", target), "--val")
+    unseen, original = val, None if source is None else model.source_model(source)
+    if val is None and train is not None and train.labelled and (train.size or 0) >= _FEWEST_TO_SPLIT:
+        train, unseen = train.hold_out(min(_HELD_OUT_SHARE, _MOST_HELD_OUT / train.size), seed)
+    length = _default_epochs(model) if epochs is None else epochs
+    learns = length != 0 or not model.method.recipe.trains
+    if model.fitted.untrained_head and not learns:
+        raise UQError("The new head from --num-classes is untrained.", "Pass labelled --data and --finetune.")
+    if original is not None and (known := train or val) is not None:
+        warn_if_near_chance(original, known)
+    if learns or train is not None:
+        finetune(model, train, length, val if learns else None, seed=seed, **training)
+    if not learns and train is not None and epochs is None:
+        note(f"{model.method.name} needs no training, so none is done. Pass --finetune EPOCHS for some.")
+    if val is not None and learns:
+        warn_if_trained_on(model, val)
+        calibrate_task(model, val)
+    elif val is not None:
+        calibrate(model, val, coverage=None, false_alarm=None)
+    return Fitted(unseen, original)
+
+
+def _default_epochs(model: UncertainModel) -> int:
+    """A model made of finished ones is not trained again unless the user asks."""
+    epochs = (
+        0 if model.sampler.parts() and model.sampler.is_fitted() else model.method.recipe_for(model).epochs
+    )
+    return max(epochs, model.task.fewest_epochs)

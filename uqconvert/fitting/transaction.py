@@ -1,0 +1,41 @@
+"""Change a model whole or not at all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+
+from uqconvert.errors import UQError
+from uqconvert.inference.weights import clear_caches
+from uqconvert.model import UncertainModel
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+@contextmanager
+def transaction(model: UncertainModel, purpose: str) -> Iterator[None]:
+    """If the block fails, every module gets back its attributes and its tensors, whatever changed them.
+
+    Other threads wait, so they see the model as it was before or as it is after.
+    """
+    if not isinstance(model, UncertainModel):
+        raise UQError(
+            f"A {type(model).__name__} cannot be {purpose}.", "Pass the model that uq.convert returns."
+        )
+    with model.sampler.lock:
+        attributes = {
+            each: vars(each) | {name: copy(vars(each)[name]) for name in _TABLES} for each in model.modules()
+        }
+        tensors = [
+            (t, t.device, t.detach().to("cpu", copy=True)) for t in (*model.parameters(), *model.buffers())
+        ]
+        try:
+            yield
+        except BaseException:
+            for tensor, device, value in tensors:
+                tensor.data = value.to(device)
+            clear_caches(model)
+            for module, own in attributes.items():
+                vars(module).update(own)
+                for name in vars(module).keys() - own.keys():
+                    del vars(module)[name]
+            raise

@@ -1,0 +1,374 @@
+"""Prediction and the training loss, for any sampler. It knows no method."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.data.preprocessing import Preprocessing
+from uqconvert.errors import UQError, brief
+from uqconvert.graph.copying import working_copy
+from uqconvert.graph.inputs import Inputs, main_output, with_main_output
+from uqconvert.graph.plan import Plan
+from uqconvert.graph.rewriting import first_weight
+from uqconvert.hardware import computing_in, resolve_precision
+from uqconvert.inference.agreement import agree
+from uqconvert.inference.probe import digest
+from uqconvert.inference.sampler import NoiselessSampler, Request, Sampler
+from uqconvert.inference.state import Origin, State
+from uqconvert.inference.stateful import S_co, Stateful
+from uqconvert.inference.views import Views, check_views
+from uqconvert.tasks.base import Likelihood
+from uqconvert.tasks.prediction import Draws, Prediction
+
+_PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS = 2**16, 64
+HOW_TO_FIT = "Call uq.finetune(model, data), or pass --data and --finetune."
+# The models whose noise this thread has switched off.
+_without_noise: ContextVar[tuple[nn.Module, ...]] = ContextVar("without_noise", default=())
+
+
+def title_of(name: str, views: bool) -> str:
+    """The name beside scores. Views often give more than the method does, so it must not take their credit."""
+    return name + " + views" * views
+
+
+class Predictor(Stateful[S_co]):
+    """In eval mode a drop-in for the source, whose output gives the predictive probabilities (or mean).
+    In train mode, one differentiable draw of raw outputs."""
+
+    how_to_fit = HOW_TO_FIT
+
+    def __init__(self, sampler: S_co, plan: Plan, origin: Origin, state: State, views: bool = False) -> None:
+        super().__init__(sampler, state)
+        self.plan, self.origin, self.views = plan, origin, views
+        if views:
+            check_views(self.probe_inputs())
+        self.eval()
+
+    @property
+    def title(self) -> str:
+        return title_of(self.plan.method, self.views)
+
+    @property
+    def deterministic(self) -> bool:
+        return isinstance(self.sampler, NoiselessSampler)
+
+    def with_views(self, views: bool) -> Self:
+        """An uncalibrated model on the same sampler."""
+        other = copy.copy(self)
+        other.views = views
+        other.update(calibration=None)
+        return other
+
+    @property
+    def _drawer(self) -> Sampler | Views:
+        return Views(self.sampler) if self.views else self.sampler
+
+    def _options(self) -> str:
+        return self.title
+
+    def train(self, mode: bool = True) -> Self:
+        with self.sampler.lock:
+            return super().train(mode)
+
+    @property
+    def device(self) -> torch.device:
+        return first_weight(self).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return first_weight(self).dtype
+
+    def preprocess(self, example: Any) -> Any:
+        """An image, or its path, as [channels, height, width]; or a table as [rows, columns]."""
+        return self.require_preprocessing()(example)
+
+    def require_preprocessing(self) -> Preprocessing:
+        if self.preprocessing is None:
+            raise UQError(
+                "This model has no saved preprocessing.",
+                "Pass preprocessing= to convert, or --input-size, --mean and --std.",
+            )
+        return self.preprocessing
+
+    def inputs(self, x: Any) -> Inputs:
+        """`x` as the network takes it: on its device, in its precision, and with a table's scaling."""
+        weight = first_weight(self)
+        inputs = Inputs.of(x).to(weight.device, weight.dtype)
+        return inputs if self.preprocessing is None else inputs.map(self.preprocessing.standardise)
+
+    def probe_inputs(self) -> Inputs:
+        weight = first_weight(self)
+        return self.origin.probe.inputs().to(weight.device, weight.dtype)
+
+    @contextmanager
+    def noise_off(self) -> Iterator[None]:
+        """No noise and no spread between members, for the calls that this thread makes."""
+        token = _without_noise.set((*_without_noise.get(), self))
+        try:
+            yield
+        finally:
+            _without_noise.reset(token)
+
+    def request(self, samples: int | None = None, seed: int = 0, **choices: Any) -> Request:
+        return Request(samples, int(seed), noise=self not in _without_noise.get(), **choices)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """For code that calls the sampler itself."""
+        return self.sampler.serving(Request())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        packed = len(args) == 1 and not kwargs and not self._takes_one_collection()
+        inputs = self.inputs(args[0] if packed else Inputs(args, kwargs))
+        with (
+            self.sampler.lock,
+            self.sampler.serving(
+                request := self.request(plain=torch.is_grad_enabled(), training=self.training)
+            ),
+        ):
+            if not self.origin.returns_structure:
+                return self._main_output(inputs, request)
+            # In train mode the other outputs, such as auxiliary heads, must come from the same draw.
+            returned: list[Any] = []
+            output = self._main_output(
+                replace(inputs, returned=returned) if request.training else inputs, request
+            )
+            same_draw = returned and not isinstance(returned[-1], Tensor)
+            return with_main_output(returned[-1] if same_draw else self.sampler.full_output(inputs), output)
+
+    def _main_output(self, inputs: Inputs, request: Request) -> Tensor:
+        if request.training:
+            with self._statistics_for(inputs):
+                return self.sampler.training_draw(inputs) if request.noise else self.sampler.centre(inputs)
+        draws, likelihood = self.draws(inputs, request), self.task.likelihood
+        if request.noise:
+            return likelihood.drop_in(likelihood.combine(draws)).to(self.dtype)
+        return likelihood.without_noise(next(draws).outputs[0]).to(self.dtype)
+
+    def _takes_one_collection(self) -> bool:
+        args = self.origin.probe.args
+        return len(args) == 1 and "shape" not in args[0]
+
+    def predict(
+        self,
+        x: Any,
+        samples: int | None = None,
+        seed: int = 0,
+        precision: str | None = None,
+        *,
+        per_input: bool = False,
+        fast: bool = True,
+    ) -> Prediction:
+        """Combine `samples` draws. One draw is one function for the whole batch, unless `per_input`.
+
+        `fast=False`, or an input that requires gradients, runs the network's own forward code.
+        """
+        with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
+            calibration = self.calibration
+            task = (calibration or self._state).task
+            task.warn_if_incomplete()
+            prediction = task.likelihood.combine(self.draws(inputs, request))
+        if calibration is None or not request.noise:
+            return prediction
+        thresholds = calibration.thresholds
+        same = self._drawer.count(samples) == self._drawer.count(thresholds.samples)
+        thresholds.warn_unless_for(thresholds.samples if same else samples, seed, self.device.type)
+        return thresholds.apply(task.scorer, prediction)
+
+    def sample(
+        self,
+        x: Any,
+        samples: int | None = None,
+        seed: int = 0,
+        precision: str | None = None,
+        *,
+        per_input: bool = False,
+        fast: bool = True,
+    ) -> Tensor:
+        """The draws' raw outputs, [samples, batch, ...]."""
+        with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
+            if not request.noise:
+                centre = self.sampler.centre(inputs, request.plain)
+                return centre.expand(self.sampler.count(samples), *centre.shape).clone()
+            self.require_fitted()
+            outputs = self._drawer.sample(inputs, request)
+            if len(outputs) > 1 and torch.equal(outputs[0], outputs[-1]):
+                self.require_spread()
+            return outputs
+
+    @contextmanager
+    def _predicting(
+        self, x: Any, samples: int | None, seed: int, precision: str | None, per_input: bool, fast: bool
+    ) -> Iterator[tuple[Inputs, Request]]:
+        inputs = self.inputs(x)
+        if not inputs.batch_size:
+            raise UQError("The batch is empty.", "Pass at least one input.")
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.tensors())
+        weight = first_weight(self)
+        dtype = resolve_precision(precision, weight.device, weight.dtype)
+        request = self.request(samples, seed, per_input=per_input, plain=tracked or not fast)
+        with (
+            self.sampler.serving(request),
+            torch.set_grad_enabled(tracked),
+            computing_in(dtype, weight.device),
+            self._explaining(inputs),
+        ):
+            yield inputs, request
+
+    @contextmanager
+    def _explaining(self, inputs: Inputs) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+            given, known = (
+                [tuple(t.shape) for t in each.tensors()] for each in (inputs, self.origin.probe.inputs())
+            )
+            if [shape[1:] for shape in given] == [shape[1:] for shape in known]:
+                raise
+            raise UQError(
+                f"The network fails on inputs of shape {given}: {brief(error)}.",
+                f"It was converted with inputs like {known}, where the first axis is the batch.",
+            ) from error
+
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        """The stream of draws for prepared `inputs`, within `serving`. It raises rather than pass off identical ones."""
+        if not request.noise:
+            yield Draws(
+                self.sampler.centre_and_features(inputs, request.plain, request.pending_features)[None]
+            )
+            return
+        self.require_fitted()
+        first, differ = None, None
+        for chunk in self.unchecked_draws(inputs, request):
+            first = chunk.outputs[0] if first is None else first
+            # It stays a tensor until the end, so that the host never waits for an accelerator in between.
+            differ = _differs(chunk, first) if differ is None else differ | _differs(chunk, first)
+            yield chunk
+        if not differ:
+            self.require_spread()
+
+    def unchecked_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        yield from self._drawer.draws(inputs, request)
+        if request.pending_features:
+            self.sampler.centre_and_features(inputs, request.plain, request.features)
+
+    def require_fitted(self) -> None:
+        if not self.sampler.is_fitted():
+            raise UQError(
+                f"This {self.plan.method} model has no spread until it has seen data.", self.how_to_fit
+            )
+        self.sampler.warn_if_incomplete()
+
+    def has_spread(self, inputs: Inputs | None = None) -> bool:
+        """Whether the draws differ, on the probe by default."""
+        inputs, count = inputs or self.probe_inputs(), min(self.sampler.count(None), 64)
+        # At a low rate, one seed's draws may all drop nothing from a small network.
+        size = sum(parameter.numel() for parameter in self.parameters())
+        seeds = min(1 + _PARAMETERS_FOR_ONE_SEED // max(size, 1), _MOST_SEEDS)
+        requests = (Request(count, seed, plain=True) for seed in range(seeds))
+        with self.evaluating(), torch.no_grad():
+            first = None
+            for chunk in (chunk for request in requests for chunk in self.sampler.draws(inputs, request)):
+                first = chunk.outputs[0] if first is None else first
+                if not chunk.outputs.isfinite().all() and self.sampler.centre(inputs).isfinite().all():
+                    raise UQError(
+                        f"The draws of this {self.plan.method} model are NaN or infinite.",
+                        "Use less noise, a later start or more data.",
+                    )
+                if _differs(chunk, first):
+                    return True
+        return False
+
+    def require_spread(self) -> None:
+        self.require_fitted()
+        if not self.deterministic and not self.has_spread():
+            raise UQError(
+                f"Every draw of this {self.plan.method} model is the same, so it would report no uncertainty.",
+                "Fine-tune it with uq.finetune (--finetune), or convert it with more noise.",
+            )
+
+    def _statistics_for(self, inputs: Inputs) -> AbstractContextManager[None]:
+        """One example has no batch statistics."""
+        return self.sampler.frozen_statistics() if inputs.batch_size == 1 else nullcontext()
+
+    def loss(
+        self,
+        x: Any,
+        y: Tensor | None,
+        *,
+        teacher: Tensor | None = None,
+        distil: float = 1.0,
+        softening: float = 1.0,
+    ) -> Tensor:
+        """The method's whole training loss on a batch. A share `distil` of it matches `teacher`'s raw outputs,
+        with both sets of logits divided by `softening`."""
+        inputs, likelihood, request = self.inputs(x), self._state.task.likelihood, self.request(training=True)
+        targets = None if y is None else torch.as_tensor(y).to(inputs.tensors()[0].device)
+        if targets is None and teacher is None:
+            raise UQError("The loss needs targets.", "Pass y, or a teacher's outputs as teacher=.")
+        share = 0.0 if teacher is None else 1.0 if targets is None else distil
+
+        def criterion(
+            outputs: Tensor, rows: Tensor | None = None, class_weights: Tensor | None = None
+        ) -> Tensor:
+            terms = []
+            if targets is not None and share < 1:
+                terms.append(
+                    (1 - share)
+                    * likelihood.loss(outputs, targets if rows is None else targets[rows], class_weights)
+                )
+            if teacher is not None and share > 0:
+                taught = teacher if rows is None else teacher[rows]
+                terms.append(share * likelihood.divergence(outputs, taught, class_weights, softening))
+            return sum(terms[1:], terms[0])
+
+        with self.sampler.serving(request), self._statistics_for(inputs):
+            return (
+                self.sampler.loss(inputs, criterion)
+                if request.noise
+                else criterion(self.sampler.centre(inputs))
+            )
+
+    def source_net(self) -> nn.Module | None:
+        """A copy of the source, if this model still holds its weights."""
+        net = self.sampler.source_net()
+        if net is None or self.origin.output is None:
+            return None
+        with self.sampler.lock:
+            net, task = copy.deepcopy(net).to(first_weight(self)), self._state.task
+        net = _PointEstimate(net, task.likelihood) if task.wider_head else net
+        net.eval()
+        with torch.no_grad():
+            held = agree(digest(self.probe_inputs().call(net)), self.origin.output, tolerance=1e-4)
+        return net if held else None
+
+    def source_model(self, source: nn.Module | None = None) -> "Predictor[NoiselessSampler] | None":
+        """The source behind the same interface, uncalibrated. None if it is gone, or had another head."""
+        if self.origin.output is None:
+            return None
+        net = self.source_net() if source is None else working_copy(source).to(self.device)
+        if net is None:
+            return None
+        state = State(self._state.task.for_source(), self.schema)
+        return Predictor(NoiselessSampler(net), replace(self.plan, method="source"), self.origin, state)
+
+
+class _PointEstimate(nn.Module):
+    """A network with a wider head, cut down to the outputs that the source had."""
+
+    def __init__(self, net: nn.Module, likelihood: Likelihood[Any]) -> None:
+        super().__init__()
+        self.net, self.likelihood = net, likelihood
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.likelihood.point_estimate(main_output(self.net(*args, **kwargs)))
+
+
+def _differs(chunk: Draws, first: Tensor) -> Tensor:
+    differs = (chunk.outputs != first).any()
+    return differs if chunk.spread is None else differs | chunk.spread.variance().any()

@@ -1,0 +1,174 @@
+"""A sampler with its state. The calibration is given out only while the weights are those it was fitted on."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.data.preprocessing import Preprocessing
+from uqconvert.decisions.thresholds import Thresholds
+from uqconvert.errors import UQError
+from uqconvert.inference.fingerprint import Fingerprint, checksum, tensors_of
+from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.state import Calibration, Fit, Schema, State
+from uqconvert.inference.weights import CALIBRATION_KEY, unique_tensors
+from uqconvert.messages import warn
+from uqconvert.tasks import Task
+
+S_co = TypeVar("S_co", bound=Sampler, covariant=True)
+
+
+class Stateful(nn.Module, Generic[S_co]):
+    def __init__(self, sampler: S_co, state: State) -> None:
+        super().__init__()
+        self.sampler, self._state = sampler, state
+        # The weights as they were when the checksum was last compared, and whether it held.
+        self._compared: tuple[Fingerprint, bool] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_compared": None}
+
+    @property
+    def state(self) -> State:
+        return replace(self._state, calibration=self.calibration)
+
+    def update(self, **values: Any) -> None:
+        """Replace some of the state's values. A calibration is thereby tied to the present weights."""
+        with self.sampler.lock:
+            if values.get("calibration") is not None:
+                values["calibration"] = replace(values["calibration"], checksum=self._checksum())
+                self._compared = Fingerprint(tensors_of(self.sampler)), True
+            self._state = replace(self._state, **values)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        with self.sampler.lock:
+            if (calibration := self._state.calibration) is None:
+                return None
+            tensors, before = tensors_of(self.sampler), self._compared
+            if before is not None and before[0].matches(tensors):
+                return calibration if before[1] else None
+            holds = self._checksum() == calibration.checksum
+            self._compared = Fingerprint(tensors), holds
+        if not holds and (before is None or before[1]):
+            warn(
+                "The model's weights or options are not those that it was calibrated with, so its temperature or "
+                "fitted noise, its prediction sets and its flag were dropped. Call uq.calibrate again."
+            )
+        return calibration if holds else None
+
+    def _checksum(self) -> str:
+        return checksum(unique_tensors(self.sampler), self._options())
+
+    def _options(self) -> str:
+        """Whatever else decides the draws."""
+        return ""
+
+    @property
+    def task(self) -> Task:
+        """With its calibration."""
+        return (self.calibration or self._state).task
+
+    @task.setter
+    def task(self, task: Task) -> None:
+        self.update(
+            task=task.uncalibrated(), calibration=None if task == task.uncalibrated() else Calibration(task)
+        )
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds() if (calibration := self.calibration) is None else calibration.thresholds
+
+    @property
+    def schema(self) -> Schema:
+        return self._state.schema
+
+    @property
+    def fitted(self) -> Fit:
+        return self._state.fit
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return self.schema.preprocessing
+
+    @preprocessing.setter
+    def preprocessing(self, preprocessing: Preprocessing | None) -> None:
+        self.update(schema=replace(self.schema, preprocessing=preprocessing))
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.schema.class_names
+
+    @class_names.setter
+    def class_names(self, names: tuple[str, ...] | None) -> None:
+        self.update(schema=replace(self.schema, class_names=names and tuple(names)))
+
+    def remember(self, **facts: Any) -> None:
+        """Keep plain facts about the fit, such as a method's diagnostics. They are saved, and show in `record`."""
+        self.update(fit=replace(self.fitted, facts={**self.fitted.facts, **facts}))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The state as a plain dict. An entry that you set in it is remembered."""
+        dropped = {} if self._state.calibration is None else {"calibrated": False}
+        return _Record(self, dropped | self.state.record())
+
+    @record.setter
+    def record(self, entries: dict[str, Any]) -> None:
+        shown = self.record
+        self.remember(
+            **{key: value for key, value in entries.items() if key not in shown or shown[key] != value}
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A calibration follows the weights to another device or precision."""
+        with self.sampler.lock:
+            calibration = self.calibration
+            super()._apply(fn, recurse)
+            if (
+                calibration is not None
+                and self._compared
+                and not self._compared[0].matches(tensors_of(self.sampler))
+            ):
+                self.update(calibration=calibration)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (calibration := self.calibration) is not None:
+            text = json.dumps(self._state.to_json() | {"checksum": calibration.checksum})
+            destination[prefix + CALIBRATION_KEY] = torch.frombuffer(
+                bytearray(text, "ascii"), dtype=torch.uint8
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (saved := state_dict.pop(prefix + CALIBRATION_KEY, None)) is not None:
+            try:
+                raw = json.loads(bytes(saved.byte().tolist()))
+                state = State.from_json(raw, self.preprocessing.assets() if self.preprocessing else {})
+                calibration = state.calibration and replace(state.calibration, checksum=raw["checksum"])
+                self._state, self._compared = replace(state, calibration=calibration), None
+            except (ValueError, UQError):
+                warn(
+                    "The calibration in this state dict was altered, so it is left out. Call uq.calibrate again."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class _Record(dict[str, Any]):
+    def __init__(self, model: Stateful[Sampler], entries: dict[str, Any]) -> None:
+        super().__init__(entries)
+        self._model = model
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(*args, **kwargs)
+        self._model.record = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

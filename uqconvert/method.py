@@ -1,0 +1,155 @@
+"""What every method provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from uqconvert.data.sources import Data
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.layers import updates_statistics
+from uqconvert.graph.plan import Plan, Skip
+from uqconvert.graph.regions import Region
+from uqconvert.graph.rewriting import module_at
+from uqconvert.graph.survey import Site, Survey
+from uqconvert.inference.predictor import HOW_TO_FIT, Predictor
+from uqconvert.inference.sampler import Sampler
+from uqconvert.options import check_options, option
+from uqconvert.tasks import Task
+from uqconvert.training.loop import Recipe, Run
+
+_NEW_HEAD_RATE = 10
+S = TypeVar("S", bound=Sampler)
+# Subclasses by name, for the programs that define a method without `uqconvert.extend` and so never register it.
+DEFINED: dict[str, "type[Method[Any]]"] = {}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What `build` works from, in `convert` and in `load` alike. `net` is ours to change, and is frozen."""
+
+    net: nn.Module
+    plan: Plan
+    task: Task
+    example: Inputs
+
+    def region(self) -> list[nn.Module]:
+        return [module_at(self.net, path) for path in self.plan.region]
+
+    def region_norms(self) -> list[nn.Module]:
+        """The norms in the region that can track batch statistics."""
+        return [module for module in self.region() if updates_statistics(module)]
+
+    def train_region(self) -> None:
+        for module in self.region():
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(parameter.is_floating_point())
+
+
+class Handle:
+    """What `attach` returns. This one does nothing, for the methods that need not follow the optimizer."""
+
+    def detach(self) -> None:
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC, Generic[S]):
+    """The options of a method, and its steps: `plan`, `build`, `prepare`, `fit`, `tune`.
+
+    A method's own fields, made by `option`, also give its command's flags. Its docstring is the help.
+    `S` is the type of its sampler, which its hooks find as `model.sampler`.
+    """
+
+    name: ClassVar[str]
+    default_start: ClassVar[str] = "last"
+    recipe: ClassVar[Recipe] = Recipe()
+    how_to_fit: ClassVar[str] = HOW_TO_FIT
+    needs_registering: ClassVar[bool] = False
+
+    start: str | None = option(
+        None, "Convert from this module on, in execution order; or all, last (stage) or head."
+    )
+    include: tuple[str, ...] = option((), "Convert only the modules whose paths match this glob.")
+    exclude: tuple[str, ...] = option((), "Leave the modules whose paths match this glob as they are.")
+
+    views: bool = option(False, "Give each draw its own view of the image: a flip, a small shift.")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls) and not cls.needs_registering:
+            DEFINED[cls.name] = cls
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def first_module(self, survey: Survey) -> str:
+        return self.start or ("all" if self.include else self.default_start)
+
+    @abstractmethod
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        """The edits, skips and notes. The engine fills in the rest."""
+
+    @abstractmethod
+    def build(self, setup: Setup) -> S:
+        """Apply the plan. A buffer that only fitting can size starts empty, and `load` resizes it."""
+
+    def prepare(self, model: Predictor[S]) -> None:
+        """Work that ends a conversion and that `load` need not repeat."""
+
+    def lacks_spread_until_trained(self) -> bool:
+        """Whether these options start every draw at the same function."""
+        return False
+
+    def recipe_for(self, model: Predictor[S]) -> Recipe:
+        """The defaults for fine-tuning this model."""
+        return self.recipe
+
+    def needs_new_statistics(self) -> bool:
+        """Whether training changes what the norms see so much that the source's statistics cannot serve."""
+        return False
+
+    def fit(self, model: Predictor[S], run: Run) -> None:
+        run.train()
+
+    def tune(self, model: Predictor[S], val: Data) -> None:
+        """Set the amount of noise on validation data."""
+
+    def param_groups(self, model: Predictor[S], lr: float) -> list[dict[str, Any]]:
+        """Weight decay would pull pretrained weights towards zero, so there is none."""
+        head = set(new_head_parameters(model))
+        learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in learning if p not in head], "lr": lr, "weight_decay": 0.0},
+            {"params": [p for p in learning if p in head], "lr": lr * _NEW_HEAD_RATE, "weight_decay": 0.0},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def attach(self, model: Predictor[S], optimizer: torch.optim.Optimizer) -> Handle:
+        return Handle()
+
+
+def new_head_parameters(model: Predictor[Sampler]) -> list[nn.Parameter]:
+    """Those of a head that `num_classes` or the task put in place of the source's."""
+    net = getattr(model.sampler, "net", None)
+    if model.plan.head is None or net is None:
+        return []
+    return list(module_at(net, model.plan.head.path).parameters())
+
+
+def usable(sites: Sequence[Site], region: Region) -> tuple[list[Site], list[Skip]]:
+    """The sites in the region that act on the prediction, and a skip for each that does not."""
+    chosen = [site for site in sites if site in region]
+    skips = [
+        Skip(site.path, "it does not feed the output in eval mode") for site in chosen if site.use == "unused"
+    ]
+    return [site for site in chosen if site.use != "unused"], skips

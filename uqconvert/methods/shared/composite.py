@@ -1,0 +1,32 @@
+"""The base of the methods that are made of converted models."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from uqconvert.graph.plan import Plan
+from uqconvert.inference.predictor import Predictor
+from uqconvert.method import Method, S
+from uqconvert.model import UncertainModel
+
+
+@dataclass(frozen=True)
+class Composition:
+    parts: Sequence[UncertainModel]
+    plan: Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompositeMethod(Method[S]):
+    @abstractmethod
+    def gather(self, sources: Sequence[Any], convert: Callable[..., UncertainModel]) -> Composition | None:
+        """The parts, from the user's `sources` by `convert(source, method)`. None asks for `plan` and `build`."""
+
+    @abstractmethod
+    def compose(self, parts: Sequence[UncertainModel]) -> S:
+        """What `build` is, for the parts from `gather`."""
+
+    @abstractmethod
+    def prepare_composed(self, model: Predictor[S], example_input: Any) -> None:
+        """What `prepare` is, for a model from `compose`. `example_input` is the user's, or None."""

@@ -1,0 +1,188 @@
+"""The likelihood of regression. Losses are in the network's units, and predictions in the original ones."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uqconvert.distributed import batch_mean
+from uqconvert.errors import UQError
+from uqconvert.tasks.base import Likelihood
+from uqconvert.tasks.prediction import Draws, LabelledDraws, RegressionPrediction, widened
+from uqconvert.tasks.regression.distribution import (
+    Mixture,
+    Part,
+    Predictive,
+    aligned,
+    by_target,
+    likeliest_factors,
+    mean_by_target,
+)
+from uqconvert.tasks.regression.heads import Head, NoHead, information
+
+_MOST_TARGETS_WITH_COVARIANCE = 256
+# Fitted noise is at least this share of the targets' standard deviation.
+_LEAST_NOISE = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionLikelihood(Likelihood[RegressionPrediction]):
+    """The fields are those of the task."""
+
+    outputs: int
+    flat: bool
+    head: Head
+    tau: float | None
+    target_mean: tuple[float, ...]
+    target_std: tuple[float, ...]
+    noise: tuple[float, ...]
+    noise_factor: tuple[float, ...]
+
+    def point_estimate(self, outputs: Tensor) -> Tensor:
+        if isinstance(self.head, NoHead):
+            return outputs
+        return outputs[:, 0] if self.flat else outputs[:, : self.outputs]
+
+    def split(self, outputs: Tensor, axis: int = 1) -> tuple[Tensor, Tensor]:
+        """The means, with the targets on `axis`, and the head's parameters, on a further last axis."""
+        outputs = widened(outputs if outputs.ndim > axis else outputs[..., None])
+        if outputs.shape[axis] == self.outputs:
+            return outputs, outputs.new_empty(*outputs.shape, 0)
+        raw = outputs.unflatten(axis, (-1, self.outputs)).movedim(axis, -1)
+        return raw[..., 0], raw[..., 1:]
+
+    def _by_target(self, values: Sequence[float], default: float, like: Tensor) -> Tensor:
+        return by_target(like.new_tensor(values or (default,) * self.outputs), like)
+
+    def _typical_noise(self, like: Tensor) -> Tensor:
+        """The standard deviation that the likelihood uses. While it is unknown, 1: a squared error."""
+        if self.tau is None:
+            return self._by_target(self.noise, 1.0, like)
+        return self.tau**-0.5 / self._by_target(self.target_std, 1.0, like)
+
+    def _in_network_units(self, targets: Tensor, like: Tensor) -> Tensor:
+        targets = aligned(targets, like)
+        if not self.target_mean and not self.target_std:
+            return targets
+        return (targets - self._by_target(self.target_mean, 0.0, like)) / self._by_target(
+            self.target_std, 1.0, like
+        )
+
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        means, parameters = self.split(outputs)
+        typical, residuals = self._typical_noise(means), self._in_network_units(targets, means) - means
+        return self.head.noise(parameters).scaled(typical).loss(residuals, typical)
+
+    def loss(self, outputs: Tensor, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
+        """Summed over the targets, and averaged over examples and positions."""
+        losses = self._losses(outputs, targets)
+        return batch_mean(losses.sum(), losses.numel() / self.outputs)
+
+    def total_nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._losses(outputs, targets).sum()
+
+    def divergence(
+        self, outputs: Tensor, teacher: Tensor, class_weights: Tensor | None = None, softening: float = 1.0
+    ) -> Tensor:
+        """A teacher without a head teaches only the means."""
+        means, parameters = self.split(outputs)
+        taught_means, taught = self.split(teacher)
+        gaps = ((means - taught_means) / self._typical_noise(means)).square() / 2
+        if taught.shape[-1]:
+            gaps = gaps + (parameters - taught).square().mean(-1)
+        return batch_mean(gaps.sum(), gaps.numel() / self.outputs)
+
+    def curvature(self, outputs: Tensor) -> Tensor:
+        """With a head the Hessian depends on the targets, so this is its expectation under the model."""
+        means, parameters = self.split(outputs)
+        typical = self._typical_noise(means).flatten()
+        if isinstance(self.head, NoHead):
+            return (means[:, 0].numel() / typical.square()).diag()
+        raw = torch.cat([means[..., None], parameters], -1).movedim(1, -2).flatten(0, -3)
+        return information(self.head, raw, typical)
+
+    @property
+    def noise_known(self) -> bool:
+        return bool(self.tau or self.noise or self.noise_factor)
+
+    def _mixture(self, draws: Iterable[Draws]) -> Mixture:
+        """Without calibration's factor."""
+        head, parts, typical = self.head, [], None
+        for chunk in draws:
+            (means, parameters), blur = self.split(chunk.outputs, 2), None
+            if chunk.spread is not None:
+                blur, variances = self.split(chunk.spread.variance()[None], 2)
+                parameters = head.averaged(parameters, variances)
+            typical = self._typical_noise(means[0]) if typical is None else typical
+            parts.append(Part(chunk.weight, means, head.noise(parameters).scaled(typical), blur))
+        return Mixture(parts)
+
+    def combine(self, draws: Iterable[Draws]) -> RegressionPrediction:
+        chunks = list(draws)
+        mixture = self._mixture(chunks)
+        like = mixture.parts[0].means[0]
+        if self.noise_factor:
+            mixture = mixture.scaled(self._by_target(self.noise_factor, 1.0, like))
+        shift, scale = (
+            self._by_target(self.target_mean, 0.0, like),
+            self._by_target(self.target_std, 1.0, like),
+        )
+        result = Predictive(mixture, shift, scale, self.flat, self.noise_known)
+        epistemic = mixture.epistemic * scale.square()
+        aleatoric = mixture.aleatoric * scale.square() if self.noise_known else torch.zeros_like(epistemic)
+        variance = aleatoric + epistemic
+        return RegressionPrediction(
+            result.shaped(aleatoric),
+            result.shaped(epistemic),
+            mean=result.in_original_units(mixture.mean),
+            variance=result.shaped(variance),
+            covariance=self._covariance(chunks, mixture, scale, variance),
+            distribution=result,
+        )
+
+    def _covariance(
+        self, chunks: list[Draws], mixture: Mixture, scale: Tensor, variance: Tensor
+    ) -> Tensor | None:
+        """Given a draw the targets' noise is independent, so only the means add to the off-diagonal."""
+        if variance.ndim > 2 or self.outputs > _MOST_TARGETS_WITH_COVARIANCE:
+            return None
+        if self.outputs == 1:
+            return variance[..., None]
+        with torch.autocast(variance.device.type, enabled=False):
+            total = mixture.covariance_of_means()
+        for chunk in chunks:
+            if chunk.spread is not None:
+                within = chunk.spread.covariance()[:, : self.outputs, : self.outputs]
+                total = total + within * (chunk.weight / mixture.total_weight)
+        diagonal = torch.eye(self.outputs, device=variance.device).bool()
+        return torch.where(diagonal, variance[..., None], total * scale[:, None] * scale)
+
+    def drop_in(self, prediction: RegressionPrediction) -> Tensor:
+        return prediction.mean
+
+    def without_noise(self, outputs: Tensor) -> Tensor:
+        return self.combine([Draws(outputs[None])]).mean
+
+    def likeliest_factors(self, batches: Sequence[LabelledDraws]) -> tuple[float, ...]:
+        mixtures = [self._mixture(draws) for draws, _ in batches]
+        targets = [
+            self._in_network_units(y, each.mean) for each, (_, y) in zip(mixtures, batches, strict=True)
+        ]
+        centre = by_target(mean_by_target(targets), targets[0])
+        spread = mean_by_target([(y - centre).square() for y in targets]).sqrt()
+        current = spread.new_tensor(self.noise_factor or (1.0,) * self.outputs)
+        floor = _LEAST_NOISE * spread.where(spread > 0, 1.0)
+        factors = likeliest_factors(list(zip(mixtures, targets, strict=True)), current, floor)
+        if not factors.isfinite().all():
+            raise UQError(
+                "The noise cannot be fitted, since the predictions or the targets are not finite.",
+                "Look for NaN or huge values in the data.",
+            )
+        return tuple(factors.tolist())
+
+    def precisions(self) -> list[float]:
+        """tau for each target, in its original units."""
+        like = torch.empty(0, 0, dtype=torch.float64)
+        stds = self._typical_noise(like) * self._by_target(self.noise_factor, 1.0, like)
+        return ((stds * self._by_target(self.target_std, 1.0, like)) ** -2).tolist()

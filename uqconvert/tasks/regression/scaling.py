@@ -1,0 +1,104 @@
+"""The scaling of a table's inputs and targets. A pretrained network expects the one it was trained with."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.base import Data
+from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
+from uqconvert.errors import UQError
+from uqconvert.messages import note, warn
+from uqconvert.tasks.regression.distribution import aligned
+
+_BATCH_SIZE, _ROWS_TRIED = 4096, 4096
+# A network with a constant output explains nothing, give or take this share of the variance.
+_LEAST_EXPLAINED = 0.02
+# Standardising can mend a small bias by chance, so it must cut the error to this share to be chosen.
+_CLEARLY_BETTER = 0.9
+_FEWEST_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`table` scales the inputs. Targets stay as they are where `mean` and `std` are empty."""
+
+    table: TablePreprocessing
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def unexplained(self, network: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> float:
+        """The squared error as a share of the variance, averaged over the targets."""
+        outputs = aligned(network(self.table.standardise(x)), y)
+        predicted = outputs * y.new_tensor(self.std or 1.0) + y.new_tensor(self.mean or 0.0)
+        shares = (predicted - y).square().mean(0) / y.new_tensor(_statistics(y)[1]).square()
+        return shares.mean().nan_to_num(math.inf).item()
+
+    def describe(self) -> str:
+        inputs, targets = (
+            "standardised" if scaled else "raw" for scaled in (self.table.std, self.mean + self.std)
+        )
+        return f"{inputs} inputs and {targets} targets"
+
+
+def choose_scaling(mode: str, given: Scaling, data: Data, network: Callable[[Tensor], Tensor]) -> Scaling:
+    """Whatever `given` already scales, the user has set, and it stays."""
+    x, y = (torch.cat(parts).cpu() for parts in zip(*data.batches(_BATCH_SIZE), strict=True))
+    table = given.table if given.table.std else replace(given.table, **_named_statistics(x))
+    targets = (given.mean, given.std) if given.mean or given.std else _statistics(y)
+    standard = Scaling(table, *targets)
+    if mode == "standard":
+        return standard
+    rows = slice(None, None, math.ceil(len(x) / _ROWS_TRIED))
+    candidates = (given, replace(given, table=table), replace(standard, table=given.table), standard)
+    errors = {each: each.unexplained(network, x[rows], y[rows].float()) for each in candidates}
+    best = _best_fitting(errors, given, standard)
+    if best != given and len(x) < _FEWEST_ROWS:
+        warn(
+            f"The scaling was estimated from only {len(x)} rows, which may cost accuracy. Use the table that "
+            "the network was trained on, or give its scaling (--mean, --std, --target-mean, --target-std)."
+        )
+    return best
+
+
+def _best_fitting(errors: dict[Scaling, float], given: Scaling, standard: Scaling) -> Scaling:
+    best = min(errors, key=lambda each: errors[each])
+    if errors[best] > 1 - _LEAST_EXPLAINED:
+        note(
+            f"Chose {standard.describe()}: the network fits this table under no scaling, as if it were "
+            "untrained. If it is trained, check the order of the columns, or give its scaling."
+        )
+        return standard
+    if errors[given] < 1 - _LEAST_EXPLAINED and errors[best] > _CLEARLY_BETTER * errors[given]:
+        best = given
+    note(f"Chose {best.describe()}, under which the network explains {1 - errors[best]:.0%} of the variance.")
+    return best
+
+
+def table_for(preprocessing: Preprocessing | None, data: Data) -> TablePreprocessing:
+    """Tensors have no column names, so they are numbered."""
+    if isinstance(preprocessing, TablePreprocessing):
+        return preprocessing
+    x, y = next(iter(data.batches(2)))
+    if not (
+        isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point() and y is not None and y.ndim <= 2
+    ):
+        raise UQError(
+            "scaling='standard' is for tables, with inputs of shape [rows, columns].",
+            "Leave it out. To scale only the targets, give target_mean and target_std.",
+        )
+    return TablePreprocessing(tuple(f"x{number}" for number in range(x.shape[1])))
+
+
+def _named_statistics(values: Tensor) -> dict[str, Any]:
+    return dict(zip(("mean", "std"), _statistics(values), strict=True))
+
+
+def _statistics(values: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """A constant column is only centred."""
+    values = values.cpu().double().reshape(len(values), -1)
+    std = values.std(0, correction=0).where(values.amax(0) > values.amin(0), 1.0)
+    return tuple(values.mean(0).tolist()), tuple(std.tolist())

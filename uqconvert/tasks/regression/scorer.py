@@ -1,0 +1,94 @@
+"""What is read off a regression's prediction: its figures, its intervals and its printed form."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.targets import Names
+from uqconvert.tasks.base import Scorer
+from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, mean, pixel_sample
+from uqconvert.tasks.prediction import Draws, LabelledDraws, RegressionPrediction
+from uqconvert.tasks.regression.distribution import (
+    aligned,
+)
+from uqconvert.tasks.regression.likelihood import RegressionLikelihood
+
+_INTERVAL_LEVEL = 0.95
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionMeasures(Measures):
+    """Each figure is an example's mean over its targets. Those that need an unknown noise are NaN."""
+
+    main_uncertainty = "epistemic"
+
+    variance: Tensor
+    squared_error: Tensor | None = None
+    coverage: Tensor | None = None
+    width: Tensor | None = None
+
+    def uncertainties(self) -> dict[str, Tensor]:
+        return {"epistemic": self.epistemic, "variance": self.variance}
+
+    def summary(self) -> dict[str, float]:
+        if self.squared_error is None:
+            return {name: mean(values) for name, values in self.uncertainties().items()}
+        scores = {name: mean(getattr(self, name)) for name in ("nll", "coverage", "width", "epistemic")}
+        return {"rmse": math.sqrt(mean(self.squared_error)), **scores}
+
+
+@dataclass(frozen=True)
+class RegressionScorer(Scorer[RegressionPrediction]):
+    exported = ("mean", "variance")
+    likelihood: RegressionLikelihood
+
+    def measure(self, prediction: RegressionPrediction, targets: Tensor | None) -> RegressionMeasures:
+        figures = {"epistemic": prediction.epistemic, "variance": prediction.variance}
+        if targets is not None:
+            targets = aligned(targets, prediction.mean)
+            figures["squared_error"] = (prediction.mean - targets).square()
+            figures |= dict.fromkeys(("nll", "coverage", "width"), torch.full_like(targets, math.nan))
+        if targets is not None and self.likelihood.noise_known:
+            low, high = prediction.interval(_INTERVAL_LEVEL)
+            figures["nll"] = -prediction.distribution.log_prob(targets)
+            figures["coverage"], figures["width"] = ((low <= targets) & (targets <= high)).float(), high - low
+        means = {name: values.reshape(len(values), -1).mean(1) for name, values in figures.items()}
+        return RegressionMeasures(example=torch.arange(len(prediction.mean)), **means)
+
+    def uncertainty(self, prediction: RegressionPrediction) -> Tensor:
+        shares = prediction.epistemic.reshape(prediction.mean.shape[0], self.likelihood.outputs, -1).mean(2)
+        return (shares / shares.new_tensor(self.likelihood.target_std or (1.0,)).square()).mean(1)
+
+    def nonconformity(self, prediction: RegressionPrediction, targets: Tensor) -> Tensor:
+        scores = (
+            (aligned(targets, prediction.mean) - prediction.mean).abs() / prediction.variance.sqrt()
+        ).flatten(0)
+        return scores[pixel_sample(len(scores), max(len(targets), 1) * PIXELS_KEPT_PER_IMAGE)]
+
+    def prediction_set(self, prediction: RegressionPrediction, bound: float) -> tuple[Tensor, Tensor]:
+        """The ends of an interval for each target."""
+        reach = bound * prediction.variance.sqrt()
+        return prediction.mean - reach, prediction.mean + reach
+
+    def subsample(self, draws: Iterable[Draws], targets: Tensor) -> LabelledDraws:
+        chunks = list(draws)
+        means = self.likelihood.split(chunks[0].outputs[0])[0]
+        kept = pixel_sample(math.prod(means.shape[2:]))
+        if len(kept) == math.prod(means.shape[2:]):
+            return LabelledDraws(chunks, targets)
+        chunks = [chunk.replaced_by(chunk.sampled().flatten(3)[..., kept]) for chunk in chunks]
+        return LabelledDraws(chunks, aligned(targets, means).flatten(2)[..., kept])
+
+    def columns(self, prediction: RegressionPrediction, names: Names) -> dict[str, list[Any]]:
+        known = self.likelihood.noise_known
+        shown = ("mean", "variance", "aleatoric", "epistemic") if known else ("mean", "epistemic")
+        columns = {name: getattr(prediction, name) for name in shown}
+        if known:
+            columns["lower_95"], columns["upper_95"] = prediction.interval(_INTERVAL_LEVEL)
+        if prediction.prediction_set is not None:
+            columns["set_lower"], columns["set_upper"] = prediction.prediction_set
+        return {name: values.reshape(len(values), -1).squeeze(1).tolist() for name, values in columns.items()}

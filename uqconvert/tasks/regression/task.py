@@ -1,0 +1,203 @@
+"""The options of regression, and the fit of its scaling and its noise."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+from torch import Tensor
+
+from uqconvert.data.base import Data
+from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
+from uqconvert.data.targets import Numbers, TargetReader
+from uqconvert.errors import UQError
+from uqconvert.messages import note, warn
+from uqconvert.options import check_range, option
+from uqconvert.tasks.base import Task, TrainingSummary, WiderHead
+from uqconvert.tasks.prediction import LabelledDraws
+from uqconvert.tasks.regression.distribution import HOW_TO_FIT_NOISE, UNKNOWN_NOISE
+from uqconvert.tasks.regression.heads import WiderLayer, head_named
+from uqconvert.tasks.regression.likelihood import RegressionLikelihood
+from uqconvert.tasks.regression.scaling import Scaling, choose_scaling, table_for
+from uqconvert.tasks.regression.scorer import RegressionScorer
+
+_DEFAULT_COMPONENTS = 3
+_EPOCHS_FOR_A_NEW_HEAD = 10
+_ON_TRAINING_RESIDUALS = "the training residuals, so intervals may be too narrow. Validation data (--val, or uq.calibrate) is better."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regression(Task):
+    """`outputs` counts the targets."""
+
+    name = "regression"
+    calibration = "fitted noise"
+
+    tau: float | None = option(
+        None, "The precision (1 / variance) of the noise, in the targets' units. Default: fitted.", above=0
+    )
+    length_scale: float | None = option(
+        None, "The prior's length scale, to derive tau by Gal's formula in the fine-tune.", above=0
+    )
+    source_weight_decay: float | None = option(
+        None, "For Gal's formula: the weight_decay that the source was trained with.", above=0
+    )
+    head: Literal["none", "gaussian", "quantile", "mixture"] = option(
+        "none", "Add outputs that learn the noise for each input, in place of one tau."
+    )
+    components: int = option(_DEFAULT_COMPONENTS, "The Gaussians in a mixture head.", at_least=2, at_most=64)
+    scaling: Literal["auto", "standard", "none"] = option(
+        "auto", "Whether to standardise a table's inputs and targets. auto keeps what the network fits best."
+    )
+    target_mean: tuple[float, ...] = option((), "What was subtracted from each target to train the source.")
+    target_std: tuple[float, ...] = option((), "What each target was divided by to train the source.")
+
+    # Whether the source returns [batch] and not [batch, 1].
+    flat: bool = False
+    scaling_settled: bool = False
+    # For each target: the noise's standard deviation in the network's units, and calibration's factor on it.
+    noise: tuple[float, ...] = ()
+    noise_factor: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.length_scale is None) != (self.source_weight_decay is None):
+            raise UQError(
+                "Gal's formula needs length_scale and source_weight_decay.", "Give both, or neither."
+            )
+        if (self.tau is not None) + (self.length_scale is not None) + (self.head != "none") > 1:
+            raise UQError("tau, length_scale and head each set the noise.", "Give only one of them.")
+        if self.components != _DEFAULT_COMPONENTS and self.head != "mixture":
+            raise UQError("Only a mixture head has components.", "Add head='mixture' (--head mixture).")
+        for name in ("target_mean", "target_std", "noise", "noise_factor"):
+            object.__setattr__(self, name, values := tuple(getattr(self, name)))
+            if self.outputs and len(values) not in (0, self.outputs):
+                raise UQError(
+                    f"{name} has {len(values)} values, but the network has {self.outputs} outputs.",
+                    "Give one for each.",
+                )
+            for value in values:
+                check_range(name, value, **({} if name == "target_mean" else {"above": 0}))
+
+    @cached_property
+    def likelihood(self) -> RegressionLikelihood:
+        names = ("outputs", "flat", "tau", "target_mean", "target_std", "noise", "noise_factor")
+        return RegressionLikelihood(
+            head=head_named(self.head, self.components), **{name: getattr(self, name) for name in names}
+        )
+
+    @property
+    def reader(self) -> TargetReader:
+        return Numbers(self.outputs)
+
+    @property
+    def scorer(self) -> RegressionScorer:
+        return RegressionScorer(self.likelihood)
+
+    @property
+    def wider_head(self) -> WiderHead | None:
+        return None if self.head == "none" else WiderLayer(self.likelihood.head, self.outputs)
+
+    @property
+    def fewest_epochs(self) -> int:
+        return _EPOCHS_FOR_A_NEW_HEAD if self.head != "none" and not self.noise else 0
+
+    def for_output(self, output: Tensor) -> Self:
+        return replace(self, flat=output.ndim == 1, outputs=1 if output.ndim == 1 else output.shape[1])
+
+    def warn_if_incomplete(self) -> None:
+        if not self.likelihood.noise_known:
+            warn(f"{UNKNOWN_NOISE}, so the variance has only its epistemic part. {HOW_TO_FIT_NOISE}")
+
+    def _with_fitted_noise(self, batches: Sequence[LabelledDraws]) -> Self:
+        pairs = zip(
+            self.noise or (1.0,) * self.outputs, self.likelihood.likeliest_factors(batches), strict=True
+        )
+        return replace(self, noise=tuple(std * factor for std, factor in pairs))
+
+    def _with_derived_noise(self, summary: TrainingSummary) -> Self:
+        """tau = l^2 (1 - p) / (2 N lambda), where PyTorch's weight decay is 2 lambda."""
+        assert self.length_scale is not None and self.source_weight_decay is not None
+        if summary.examples is None:
+            raise UQError(
+                "Gal's formula needs the number of labelled training examples.",
+                "Fine-tune on labelled data of a known length, or give tau.",
+            )
+        tau = self.length_scale**2 * (1 - summary.drop_rate) / (summary.examples * self.source_weight_decay)
+        return replace(self, noise=(tau**-0.5,) * self.outputs)
+
+    def with_scaling(
+        self, preprocessing: Preprocessing | None, data: Data, network: Callable[[Tensor], Tensor]
+    ) -> tuple[Self, Preprocessing | None]:
+        is_table = isinstance(preprocessing, TablePreprocessing)
+        if self.scaling_settled or not (self.scaling == "standard" or (self.scaling == "auto" and is_table)):
+            return replace(self, scaling_settled=self.scaling_settled or data.labelled), preprocessing
+        if not data.labelled:
+            warn(
+                "Data without targets cannot settle the scaling, so the network gets these rows as they are."
+            )
+            return self, preprocessing
+        given = Scaling(table_for(preprocessing, data), self.target_mean, self.target_std)
+        chosen = choose_scaling(self.scaling, given, data, network)
+        return replace(
+            self, target_mean=chosen.mean, target_std=chosen.std, scaling_settled=True
+        ), chosen.table
+
+    def before_training(self, summary: TrainingSummary) -> Self:
+        """A posterior needs a likelihood, and a head its unit: the present residuals give both."""
+        if self.length_scale is not None:
+            return self._with_derived_noise(summary)
+        return (
+            self
+            if self.tau is not None or summary.draws is None
+            else self._with_fitted_noise(summary.draws())
+        )
+
+    def after_training(self, summary: TrainingSummary) -> Self:
+        """A head has learnt the error of single draws, which holds their spread too, so it is also rescaled."""
+        fitted = self
+        if self.length_scale is not None:
+            fitted = self._with_derived_noise(summary)
+            note(f"Gal's formula gives {fitted._describe_noise()}.")
+        elif self.tau is None and summary.draws is not None:
+            fitted = self._with_fitted_noise(batches := summary.draws())
+            self._warn_if_head_is_constant(batches)
+            where = "the validation data." if summary.on_validation_data else _ON_TRAINING_RESIDUALS
+            note(f"Fitted {fitted._describe_noise()} on {where}")
+        return fitted
+
+    def calibrated(self, batches: Sequence[LabelledDraws], quiet: bool = False) -> Self:
+        fixed = self.tau is not None or (self.length_scale is not None and bool(self.noise))
+        fitted = self if fixed else replace(self, noise_factor=self.likelihood.likeliest_factors(batches))
+        if quiet:
+            return fitted
+        self._warn_if_head_is_constant(batches)
+        if self.length_scale is not None and not fixed:
+            warn(
+                "Gal's formula needs the training data, so tau is fitted. Pass that data to uq.finetune (--data)."
+            )
+        noise = fitted._describe_noise()
+        note(f"Kept {noise}, which the options set." if fixed else f"Fitted {noise} on the validation data.")
+        return fitted
+
+    def _warn_if_head_is_constant(self, batches: Sequence[LabelledDraws]) -> None:
+        parameters = self.likelihood.split(batches[0].draws[0].outputs[0])[1]
+        if self.head != "none" and len(parameters) > 1 and (parameters == parameters[0]).all():
+            warn(
+                f"The {self.head} head is untrained, so it gives every input the same noise. "
+                "Fine-tune on labelled data, with a method that trains weights."
+            )
+
+    def _describe_noise(self) -> str:
+        if self.head != "none":
+            return f"the scale of the {self.head} head"
+        taus = self.likelihood.precisions()
+        return "tau = " + ", ".join(f"{tau:.4g}" for tau in taus[:8]) + ", ..." * (len(taus) > 8)
+
+    def uncalibrated(self) -> Self:
+        return replace(self, noise_factor=())
+
+    def for_source(self) -> Self:
+        """Noise that was fitted beside the model's own spread is too small for the source."""
+        noise = self.noise if self.length_scale is not None else ()
+        return replace(self, head="none", components=_DEFAULT_COMPONENTS, noise=noise, noise_factor=())
