@@ -1,0 +1,129 @@
+"""Each detector against NumPy and scikit-learn."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from decisions.observations import fitted, observed, scores
+from scipy import stats
+from sklearn.covariance import OAS
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import StandardScaler, normalize
+
+from uqconvert.decisions.detectors import Observation, detector_named
+from uqconvert.decisions.detectors.p_values import fit_p_values, minus_log_p
+from uqconvert.decisions.detectors.streaming import RowSample
+
+
+def unit(observation, *names):
+    return normalize(np.concatenate([observation.features[name].double() for name in names], 1))
+
+
+def gaussians(rows, labels):
+    means = {label: rows[labels == label].mean(0) for label in np.unique(labels)}
+    residuals = rows - np.stack([means[label] for label in labels])
+    return np.stack(list(means.values())), OAS(assume_centered=True).fit(residuals).covariance_
+
+
+def distances(rows, means, covariance):
+    apart = rows[:, None] - means
+    return np.einsum("nki,ij,nkj->nk", apart, np.linalg.inv(covariance), apart).min(1)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(300, 12), (40, 90), (100, 90)])
+def test_mahalanobis_and_its_relative_form(rows, width):
+    train, test = observed(rows, 1, width), observed(20, 2, width, shift=1)
+    labels = train.labels.numpy()
+    means, within = gaussians(unit(train, "head"), labels)
+    expected = distances(unit(test, "head"), means, within)
+    np.testing.assert_allclose(scores("mahalanobis", train, test), expected, rtol=1e-3)
+    total = within + np.cov(means[labels].T, bias=True)
+    expected -= distances(unit(test, "head"), unit(train, "head").mean(0)[None], total)
+    np.testing.assert_allclose(scores("relative-mahalanobis", train, test), expected, atol=0.01, rtol=1e-3)
+
+
+def test_a_small_budget_keeps_the_directions_of_most_variance():
+    train, test = observed(400, 1, 64), observed(20, 2, 64, shift=1)
+    detector, state = fitted("mahalanobis", train, budget=4000)
+    rank = len(state["directions"])
+    assert 5 < rank < 30 and state["directions"].dtype == torch.float16
+    means, covariance = gaussians(unit(train, "head"), train.labels.numpy())
+    values, vectors = np.linalg.eigh(covariance)
+    values[:-rank] = values[:-rank].mean()
+    expected = distances(unit(test, "head"), means, vectors * values @ vectors.T)
+    np.testing.assert_allclose(detector.score(state, test), expected, rtol=5e-3)
+
+
+def test_rows_without_a_usable_label_take_their_predicted_class():
+    train, test = observed(200, 1), observed(20, 2)
+    expected = scores("mahalanobis", replace(train, labels=train.log_probs.argmax(1)), test)
+    for labels in (None, torch.full((200,), 255), torch.full((200,), -100), torch.rand(200)):
+        assert torch.equal(scores("mahalanobis", replace(train, labels=labels), test), expected)
+
+
+def test_classes_of_one_example_are_pooled():
+    train, test = observed(30, 1, head=1000), observed(20, 2, head=1000)
+    labels = torch.cat([torch.full((10,), 500), torch.arange(20)])
+    expected = distances(unit(test, "head"), *gaussians(unit(train, "head"), labels.numpy() == 500))
+    np.testing.assert_allclose(
+        scores("mahalanobis", replace(train, labels=labels), test), expected, rtol=1e-3
+    )
+
+
+def test_early_features():
+    train, test, names = observed(300, 1), observed(20, 2, shift=1), ("stage1", "stage2")
+    expected = OAS().fit(unit(train, *names)).mahalanobis(unit(test, *names))
+    np.testing.assert_allclose(scores("early-features", train, test), expected, rtol=1e-3)
+
+
+def test_nearest_neighbours():
+    train, test = observed(2053, 1), observed(20, 2, shift=1)
+    expected = NearestNeighbors(n_neighbors=10).fit(unit(train, "head")).kneighbors(unit(test, "head"))[0]
+    np.testing.assert_allclose(scores("knn", train, test), expected[:, -1], rtol=2e-3)
+
+
+def test_the_columns_of_a_table_are_standardised():
+    def table(rows, seed):
+        x = observed(rows, seed).features["head"] * torch.logspace(-3, 5, 12)
+        return Observation({"input": x, "head": x[:, :2]}, None, torch.zeros(rows))
+
+    train, test = table(300, 1), table(20, 2)
+    scaler = StandardScaler().fit(train.features["input"].double())
+    known, new = (scaler.transform(each.features["input"].double()) for each in (train, test))
+    np.testing.assert_allclose(scores("early-features", train, test), OAS().fit(known).mahalanobis(new), 1e-3)
+    third = NearestNeighbors(n_neighbors=3).fit(known).kneighbors(new)[0][:, -1]
+    np.testing.assert_allclose(scores("knn", train, test), third, rtol=2e-3)
+
+
+@pytest.mark.parametrize("classes", [2, 300])
+def test_gen_also_where_the_top_probability_rounds_to_one(classes):
+    logits = torch.randn(4, classes, generator=torch.Generator().manual_seed(0))
+    logits[:, 0] += torch.tensor([0, 5, 20, 25])
+    p = np.sort(logits.double().softmax(1), 1)[:, -100:]
+    seen = Observation({}, logits.log_softmax(1), torch.zeros(4))
+    np.testing.assert_allclose(detector_named("gen").score({}, seen), ((p * (1 - p)) ** 0.1).sum(1), 1e-4)
+
+
+def test_p_values_follow_the_distribution_and_keep_rising_beyond_it():
+    known = stats.gamma(3)
+    state = fit_p_values(torch.tensor(known.rvs(20_000, random_state=0)))
+    p = np.array([0.7, 0.5, 0.2, 0.05, 0.01])
+    np.testing.assert_allclose(minus_log_p(state, torch.tensor(known.isf(p)).float()), -np.log(p), rtol=0.07)
+    steps = minus_log_p(state, torch.linspace(1, 200, 2000)).diff()
+    assert steps.min() > 0 and steps.max() < 0.15
+
+
+def test_tied_reference_scores_give_finite_p_values():
+    for reference in (torch.zeros(30), torch.tensor([0.0] * 29 + [1.0]), torch.tensor([1.0, 2.0])):
+        values = minus_log_p(fit_p_values(reference), torch.tensor([0.0, 5.0, 6.0]))
+        assert values[0] == 0 and 0 < values[1] < values[2] < torch.inf
+
+
+def test_the_sample_of_rows_is_uniform_and_bounded():
+    sample = RowSample(500)
+    for part in torch.arange(20_000.0).split(100):
+        sample.add(part[:, None])
+        assert sum(map(len, sample._parts)) < 1000
+    rows = sample.rows()[:, 0]
+    assert len(rows.unique()) == 500 and stats.kstest(rows / 20_000, "uniform").pvalue > 0.01

@@ -1,0 +1,128 @@
+"""The default detector, which fuses several others."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uqconvert.decisions.detectors.base import Detector, Observation, State, check_enough, check_finite
+from uqconvert.decisions.detectors.mahalanobis import EarlyFeatures, Mahalanobis
+from uqconvert.decisions.detectors.neighbours import NearestNeighbours
+from uqconvert.decisions.detectors.outputs import Entropy, Gen
+from uqconvert.decisions.detectors.p_values import fit_p_values, minus_log_p
+from uqconvert.decisions.detectors.streaming import Fitter, RowSample, StreamingDetector
+from uqconvert.errors import UQError
+from uqconvert.graph.features import HEAD, INPUT, LATE
+
+
+class _Part(NamedTuple):
+    detector: Detector
+    weight: float
+    share_of_budget: int
+
+
+# Saved files hold these keys. The head's input and the late feature overlap, so each weighs a little less.
+_PARTS = {
+    "gen": _Part(Gen(), 1.5, 0),
+    "entropy": _Part(Entropy(), 1.5, 0),
+    "head": _Part(Mahalanobis(), 1.0, 3),
+    "late": _Part(Mahalanobis(LATE), 1.0, 1),
+    "early": _Part(EarlyFeatures(), 1.25, 1),
+    "knn": _Part(NearestNeighbours(), 1.25, 1),
+}
+# These parts see nothing but the head's input. They count in full once it varies in this many directions.
+_BEHIND_THE_HEAD, _DIMENSIONS_FOR_FULL_WEIGHT, _LEAST_WEIGHT = ("gen", "entropy", "head"), 5, 0.02
+_REFERENCE_ROWS, _BYTES_FOR_P_VALUES = 100_000, 1024
+
+
+@dataclass(frozen=True)
+class Auto(StreamingDetector):
+    """Fisher's sum, -sum w_j log p_j, where p_j is a part's p-value on held-out familiar data.
+
+    The parts are GEN (or the entropy), Mahalanobis++ on the head's input and on the late feature, the early
+    features and, for a table, nearest neighbours. Fine-tuning on few classes can collapse the head's input onto
+    a line, which shows nothing but the answer; the parts that depend on it then get a small weight w. After
+    Dadalto et al., "Combine and Conquer: A Meta-Analysis on Data Shift and Out-of-Distribution Detection", 2024.
+    """
+
+    name = "auto"
+
+    def fitter(self, budget_bytes: int) -> Fitter:
+        return _PartsFitter(budget_bytes - _BYTES_FOR_P_VALUES)
+
+    def standardised(self, state: State, reference: Iterable[Observation]) -> State:
+        sample = RowSample(_REFERENCE_ROWS)
+        for observation in reference:
+            moved = {key: tensor.to(observation.uncertainty.device) for key, tensor in state.items()}
+            sample.add(check_finite(torch.stack(list(_scores(moved, observation).values()), 1)))
+        scores = sample.rows()
+        check_enough(len(scores))
+        for part, column in zip(_parts_in(state), scores.T, strict=True):
+            state = state | _prefixed(part, fit_p_values(column))
+        return state
+
+    def score(self, state: State, observation: Observation) -> Tensor:
+        if not all(f"{part}.knots" in state for part in _parts_in(state)):
+            raise UQError("The detector 'auto' has no p-values yet.", "Call standardised after fit.")
+        terms = [
+            state[f"{part}.weight"] * minus_log_p(_state_of(part, state), scores)
+            for part, scores in _scores(state, observation).items()
+        ]
+        return torch.stack(terms).sum(0)
+
+
+def _parts_for(observation: Observation) -> list[str]:
+    has_classes = observation.log_probs is not None and observation.log_probs.shape[1] > 1
+    needs = {"head": HEAD, "late": LATE, "early": HEAD, "knn": INPUT}
+    return ["gen" if has_classes else "entropy", *(p for p in needs if needs[p] in observation.features)]
+
+
+def _parts_in(state: State) -> list[str]:
+    return [part for part in _PARTS if f"{part}.weight" in state]
+
+
+def _scores(state: State, observation: Observation) -> dict[str, Tensor]:
+    return {
+        part: _PARTS[part].detector.score(_state_of(part, state), observation) for part in _parts_in(state)
+    }
+
+
+def _prefixed(part: str, state: State) -> State:
+    return {f"{part}.{key}": tensor for key, tensor in state.items()}
+
+
+def _state_of(part: str, state: State) -> State:
+    return {key.partition(".")[2]: tensor for key, tensor in state.items() if key.startswith(f"{part}.")}
+
+
+@dataclass
+class _PartsFitter:
+    budget_bytes: int
+    parts: list[str] = field(default_factory=list)
+    fitters: dict[str, Fitter] = field(default_factory=dict)
+
+    def add(self, observation: Observation) -> None:
+        if not self.parts:
+            self.parts = _parts_for(observation)
+            shares = sum(_PARTS[part].share_of_budget for part in self.parts)
+            for part in self.parts:
+                detector, _, share = _PARTS[part]
+                if isinstance(detector, StreamingDetector):
+                    self.fitters[part] = detector.fitter(self.budget_bytes * share // shares)
+        for fitter in self.fitters.values():
+            fitter.add(observation)
+
+    def state(self) -> State:
+        if not self.parts:
+            check_enough(0)
+        state = {f"{part}.weight": torch.tensor(_PARTS[part].weight) for part in self.parts}
+        for part, fitter in self.fitters.items():
+            state |= _prefixed(part, fitter.state())
+        if "head" in self.parts:
+            weight = (state["head.dimensions"] - 1) / (_DIMENSIONS_FOR_FULL_WEIGHT - 1)
+            for part in self.parts:
+                if part in _BEHIND_THE_HEAD:
+                    state[f"{part}.weight"] *= weight.clamp(_LEAST_WEIGHT, 1)
+        return state

@@ -1,0 +1,140 @@
+"""Detectors that measure a Mahalanobis distance from the familiar data's features."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from uqconvert.decisions.detectors.base import Observation, State
+from uqconvert.decisions.detectors.gaussians import (
+    FEWEST_IN_A_CLASS,
+    Moments,
+    fit_gaussians,
+    nearest_centre,
+    whitened,
+)
+from uqconvert.decisions.detectors.streaming import Fitter, StreamingDetector
+from uqconvert.errors import UQError
+from uqconvert.graph.features import HEAD, INPUT, STAGE
+
+
+@dataclass(frozen=True)
+class Mahalanobis(StreamingDetector):
+    """min over classes k of (h - m_k)' inv(S) (h - m_k), where h is the head's input at unit length.
+
+    m_k is a class's mean, and S the shrunk covariance within classes. Mueller and Hein, "Mahalanobis++:
+    Improving OOD Detection via Feature Normalization", 2025.
+    """
+
+    name = "mahalanobis"
+    feature: str = HEAD
+
+    def reads(self, offered: Sequence[str]) -> tuple[str, ...]:
+        return (self.feature,) if self.feature in offered else ()
+
+    def fitter(self, budget_bytes: int) -> Fitter:
+        return _MomentsFitter(
+            lambda seen: (self._rows(seen), seen.classes()),
+            lambda moments: self._state(moments, budget_bytes),
+        )
+
+    def score(self, state: State, observation: Observation) -> Tensor:
+        return nearest_centre(state, whitened(state, self._rows(observation)))
+
+    def _rows(self, observation: Observation) -> Tensor:
+        return F.normalize(observation.feature(self.feature))
+
+    def _state(self, moments: Moments, budget_bytes: int) -> State:
+        return fit_gaussians(moments, budget_bytes) | {"dimensions": moments.dimensions().float()}
+
+
+@dataclass(frozen=True)
+class RelativeMahalanobis(Mahalanobis):
+    """Mahalanobis++, less the same distance from one Gaussian fitted to all classes together.
+
+    Ren et al., "A Simple Fix to Mahalanobis Distance for Improving Near-OOD Detection", 2021.
+    """
+
+    name = "relative-mahalanobis"
+
+    def score(self, state: State, observation: Observation) -> Tensor:
+        white = whitened(state, self._rows(observation))
+        background = white.square().sum(1) - (white @ state["between"].float().T).square().sum(1)
+        return nearest_centre(state, white) - background / state["variance"]
+
+    def _state(self, moments: Moments, budget_bytes: int) -> State:
+        state = fit_gaussians(moments, budget_bytes * 3 // 4)
+        centres = state["centres"]
+        if len(centres) < 2:
+            raise UQError(
+                f"The detector '{self.name}' needs several classes, with {FEWEST_IN_A_CLASS} examples of each "
+                "and room to store their means.",
+                "Use detector='mahalanobis' or 'auto'.",
+            )
+        # The covariance of all classes is that within them plus that of their means, which has low rank.
+        weighted = centres.double() * (state["shares"] / state["variance"]).sqrt()[:, None]
+        _, singular, vectors = torch.linalg.svd(weighted, full_matrices=False)
+        between = vectors * (singular / (1 + singular.square()).sqrt())[:, None]
+        room = (budget_bytes - sum(tensor.nbytes for tensor in state.values())) // centres[0].nbytes
+        return state | {"between": between[: max(room, 1)].to(centres.dtype).contiguous()}
+
+
+@dataclass(frozen=True)
+class EarlyFeatures(StreamingDetector):
+    """(e - m)' inv(S) (e - m), where e joins the channel statistics of the earlier stages, at unit length.
+
+    Where there are no such stages, e is the table's row, or else the head's input, with standardised columns
+    and at its own length. After Lee et al., "A Simple Unified Framework for Detecting Out-of-Distribution
+    Samples and Adversarial Attacks", 2018.
+    """
+
+    name = "early-features"
+
+    def reads(self, offered: Sequence[str]) -> tuple[str, ...]:
+        stages = tuple(sorted(name for name in offered if name.startswith(STAGE)))
+        return stages or tuple(name for name in (INPUT, HEAD) if name in offered)[:1]
+
+    def fitter(self, budget_bytes: int) -> Fitter:
+        return _EarlyFitter(self, budget_bytes)
+
+    def score(self, state: State, observation: Observation) -> Tensor:
+        return nearest_centre(state, whitened(state, self.rows(observation)))
+
+    def rows(self, observation: Observation) -> Tensor:
+        names = self.reads(list(observation.features)) or (HEAD,)
+        rows = torch.cat([observation.feature(name) for name in names], 1)
+        return F.normalize(rows) if _has_stages(observation) else rows
+
+
+def _has_stages(observation: Observation) -> bool:
+    return any(name.startswith(STAGE) for name in observation.features)
+
+
+@dataclass
+class _MomentsFitter:
+    rows_and_classes: Callable[[Observation], tuple[Tensor, Tensor]]
+    finish: Callable[[Moments], State]
+    moments: Moments = field(default_factory=Moments)
+
+    def add(self, observation: Observation) -> None:
+        self.moments.add(*self.rows_and_classes(observation))
+
+    def state(self) -> State:
+        return self.finish(self.moments)
+
+
+@dataclass
+class _EarlyFitter:
+    detector: EarlyFeatures
+    budget_bytes: int
+    standardise: bool = False
+    moments: Moments = field(default_factory=Moments)
+
+    def add(self, observation: Observation) -> None:
+        rows, self.standardise = self.detector.rows(observation), not _has_stages(observation)
+        self.moments.add(rows, torch.zeros(len(rows), dtype=torch.long))
+
+    def state(self) -> State:
+        return fit_gaussians(self.moments, self.budget_bytes, self.standardise)

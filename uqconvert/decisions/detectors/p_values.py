@@ -1,0 +1,37 @@
+"""Turn a score into -log p, where p is the chance that a familiar input scores higher."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from uqconvert.decisions.detectors.base import State
+
+_KNOTS = 12
+# The tail is the top tenth of the reference scores, or more of them where that would be too few.
+_TAIL, _FEWEST_IN_TAIL = 0.1, 10
+
+
+def fit_p_values(reference: Tensor) -> State:
+    """A line through the quantiles of the reference scores, and then an exponential tail.
+
+    Ranks alone would tie every score beyond the reference's largest, and those are the ones that matter.
+    """
+    reference = reference.double()
+    tail = max(_TAIL, min(_FEWEST_IN_TAIL / len(reference), 0.5))
+    levels = torch.linspace(0, -math.log(tail), _KNOTS, dtype=torch.float64)
+    knots = reference.quantile(1 - (-levels).exp())
+    # Scores that differ by rounding alone count as tied, and a tie adds nothing.
+    rounding = 1e-5 * knots.abs().max()
+    slopes = torch.where(knots.diff() > rounding, levels.diff() / knots.diff(), 0.0)
+    excess = (reference - knots[-1])[reference > knots[-1] + rounding]
+    # The median ignores a few outliers among the familiar data.
+    scale = excess.quantile(0.5) / math.log(2) if len(excess) else 0.1 * knots[-1].abs().clamp_min(1)
+    return {"knots": knots.float(), "slopes": torch.cat([slopes, 1 / scale[None]]).float()}
+
+
+def minus_log_p(state: State, scores: Tensor) -> Tensor:
+    knots, slopes = state["knots"], state["slopes"]
+    beyond = (scores[:, None] - knots).clamp_min(0)
+    within = torch.minimum(beyond[:, :-1], knots[1:] - knots[:-1])
+    return (within * slopes[:-1]).sum(1) + beyond[:, -1] * slopes[-1]

@@ -1,0 +1,48 @@
+"""The table from a detector's name to its class."""
+
+import inspect
+from typing import TypeVar
+
+from uqconvert.decisions.detectors.base import Detector
+from uqconvert.decisions.detectors.fusion import Auto
+from uqconvert.decisions.detectors.mahalanobis import EarlyFeatures, Mahalanobis, RelativeMahalanobis
+from uqconvert.decisions.detectors.neighbours import NearestNeighbours
+from uqconvert.decisions.detectors.outputs import Entropy, Gen
+from uqconvert.errors import UQError
+
+_Class = TypeVar("_Class", bound=type[Detector])
+
+_BUILT_IN = (Auto, Entropy, Gen, Mahalanobis, RelativeMahalanobis, NearestNeighbours, EarlyFeatures)
+_DETECTORS: dict[str, type[Detector]] = {cls.name: cls for cls in _BUILT_IN}
+
+
+def detector_names() -> tuple[str, ...]:
+    return tuple(_DETECTORS)
+
+
+def detector_named(name: str) -> Detector:
+    if not isinstance(name, str) or name not in _DETECTORS:
+        raise UQError(
+            f"There is no detector {name!r}.",
+            f"Use one of: {', '.join(_DETECTORS)}. For one of your own, call register_detector first.",
+        )
+    return _DETECTORS[name]()
+
+
+def register_detector(cls: _Class) -> _Class:
+    """Make a detector known by its `name`, to `calibrate` and to `load`. It can decorate the class."""
+    if not (isinstance(cls, type) and issubclass(cls, Detector)) or inspect.isabstract(cls):
+        raise UQError(f"{cls!r} is not a detector class.", "Subclass Detector, and give it a score method.")
+    name = getattr(cls, "name", None)
+    if not isinstance(name, str) or not name:
+        raise UQError(f"The detector {cls.__name__} has no name.", "Give the class one, as name = 'mine'.")
+    if name in _DETECTORS:
+        raise UQError(f"There is already a detector '{name}'.", f"Give {cls.__name__} another name.")
+    try:
+        inspect.signature(cls).bind()
+    except TypeError as error:
+        raise UQError(
+            f"The detector '{name}' cannot be built from its name alone.", "Give each field a default."
+        ) from error
+    _DETECTORS[name] = cls
+    return cls
