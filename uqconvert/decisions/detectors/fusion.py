@@ -76,6 +76,9 @@ class Auto(StreamingDetector):
 def _parts_for(observation: Observation) -> list[str]:
     has_classes = observation.log_probs is not None and observation.log_probs.shape[1] > 1
     needs = {"head": HEAD, "late": LATE, "early": HEAD, "knn": INPUT}
+    if has_classes and len(observation.features) == 1:
+        # On the head alone, `early` only adds its length, which misleads on pixels but shows a far regression.
+        del needs["early"]
     return ["gen" if has_classes else "entropy", *(p for p in needs if needs[p] in observation.features)]
 
 
