@@ -36,7 +36,7 @@ def run(request):
 
 
 def test_every_method_is_in_the_table():
-    assert {case.method for case in CASES.values()} == set(METHODS)
+    assert {case.method for case in CASES.values()} == set(METHODS) - {"source"}
 
 
 @pytest.mark.parametrize(("name", "network"), REFUSALS)

@@ -175,7 +175,7 @@ def test_a_step_that_fails_at_its_very_end_leaves_nothing_behind(method, step, m
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("uqconvert.fitting.finetuning.remember_training_data", interrupt)
-        patch.setattr("uqconvert.fitting.calibrating.draws_on", interrupt)
+        patch.setattr("uqconvert.fitting.calibrating.fit_bounds", interrupt)
         fit(model, other) if step == "finetune" else uq.calibrate(model, other)
     assert (model.record, model.plan, model.training) == (before.record, before.plan, True)
     assert_close((model.state_dict(), figures(model)), (before.state_dict(), figures(before)), atol=0, rtol=0)

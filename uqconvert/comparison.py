@@ -54,9 +54,13 @@ _TIMED_BATCH, _TIMINGS = 8, 3
 
 
 class Comparison(dict[str, Any]):
-    """The JSON that the command prints. `model` is the winner, or None if no method could be used."""
+    """The JSON that the command prints. `model` is the winner, which is the source if nothing beats it.
+
+    `best_method` is the best converted model, for those who need its epistemic uncertainty.
+    """
 
     model: UncertainModel | None = None
+    best_method: UncertainModel | None = None
 
 
 def compare(
@@ -85,7 +89,10 @@ def compare(
     for name, value in (("budget", budget), ("max_cost", max_cost)):
         if value is not None:
             check_range(name, value, above=0)
-    deadline, classes = time.monotonic() + (budget or math.inf), [method_class(name) for name in methods]
+    deadline, classes = (
+        time.monotonic() + (budget or math.inf),
+        [method_class(name) for name in methods if name != "source"],
+    )
     source = convert(net, "source", seed=seed, **conversion).to(resolve_device(device))
     if source.fitted.untrained_head:
         raise UQError(
@@ -130,6 +137,7 @@ class _Contest:
     rows: list[Scores] = field(default_factory=list)
     scored: dict[str, Scored] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    sources: list[tuple[Scores, UncertainModel]] = field(default_factory=list)
     best: tuple[Scores, UncertainModel] | None = None
 
     @classmethod
@@ -161,7 +169,7 @@ class _Contest:
         self._add("source", self.source, 0.0)
         calibrate_task(self.source, self.calibration)
         for form in self._forms(self.source):
-            self._add(f"{form.title} + {form.task.calibration}", form, 0.0)
+            self.sources.append((self._add(f"{form.title} + {form.task.calibration}", form, 0.0), form))
 
     def add_method(self, model: UncertainModel, **settings: Any) -> None:
         started = time.monotonic()
@@ -205,25 +213,39 @@ class _Contest:
         return distributed.agreed(statistics.median(ratios[1:]))
 
     def result(self) -> Comparison:
-        found: dict[str, Any] = {"winner": None, "verdict": "No method could be used within the limits."}
+        row, model = self._winner()
+        found: dict[str, Any] = {"best_method": None, "verdict": "No method could be used within the limits."}
         if self.best is not None:
-            row = self.best[0]
-            difference = self.scored[row.name].minus(self.scored[self.baseline])
+            best = self.best[0]
+            difference = self.scored[best.name].minus(self.scored[self.baseline])
             found = {
-                "winner": row.name,
+                "best_method": best.name,
                 "difference": difference,
-                "verdict": self._verdict(row, difference.named["nll"]),
+                "verdict": self._verdict(best, difference.named["nll"]),
             }
+        if row.is_baseline:
+            found["verdict"] += f" The winner is {row.name}."
         ranking = Ranking(
             task=self.source.task.name,
             examples=self.selection.size,
             rows=sorted(self.rows, key=_nll),
             failed=self.failures,
+            winner=row.name,
             **found,
         )
         result = Comparison(ranking.to_json())
-        result.model = None if self.best is None else self.best[1]
+        result.model, result.best_method = model, None if self.best is None else self.best[1]
         return result
+
+    def _winner(self) -> tuple[Scores, UncertainModel]:
+        """The calibrated source, unless the best method, or else the source with views, clearly beats it."""
+        rivals = [*([self.best] if self.best else []), *self.sources[1:]]
+        better = (
+            each
+            for each in rivals
+            if each[0].named["cost"] <= self.max_cost and self._beats(each[0], self.baseline)
+        )
+        return next(better, self.sources[0])
 
     def _beats(self, row: Scores, other: str) -> bool:
         return self.scored[row.name].minus(self.scored[other]).named["nll"].high < 0
@@ -241,7 +263,7 @@ class _Contest:
                 )
             return (
                 f"Nothing beats {self.baseline}. The best method is {row.name} ({figures}). "
-                "Ship it only if you need its epistemic uncertainty."
+                "Use it only if you need its epistemic uncertainty."
             )
         verdict = f"{row.name} beats {self.baseline} ({figures}), at {row.named['cost']:.1f} times the cost."
         plain_views = f"source + views + {self.source.task.calibration}"

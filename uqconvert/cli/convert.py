@@ -91,7 +91,7 @@ def command_for(name: str) -> Callable[..., None]:
 
 def print_fit(model: UncertainModel, fitted: Fitted, calibrated: bool) -> None:
     """The model's scores beside its source's."""
-    data, source = fitted.unseen, fitted.source
+    data, source = fitted.unseen, None if model.title == "source" else fitted.source
     if data is None:
         state = "data-free and uncalibrated" if model.fitted.data_free else "uncalibrated"
         print(

@@ -18,11 +18,17 @@ def export(
     arch: shared.Arch = None,
     samples: shared.Samples = None,
     seed: shared.Seed = 0,
+    decisions: Annotated[
+        bool,
+        typer.Option("--decisions", help="Add the outputs ood_score, is_ood, accepted and prediction_set."),
+    ] = False,
 ) -> None:
     """Write a converted model for another runtime, with its draws fixed and its calibration included.
 
     Example: uqconvert export resnet50.abnn.safetensors -o resnet50.onnx
     """
     exporting.check_destination(output)
-    exporting.export(load_converted(file, arch, "cpu"), output, samples=samples, seed=seed)
+    exporting.export(
+        load_converted(file, arch, "cpu"), output, samples=samples, seed=seed, decisions=decisions
+    )
     print(f"Saved {output}")

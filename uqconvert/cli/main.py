@@ -22,7 +22,7 @@ _COMMANDS = {
     "inspect": "Show a model's architecture, sites and plan, and change nothing.",
     "predict": "Print each input's prediction and uncertainty.",
     "evaluate": "Score a converted model beside its source.",
-    "calibrate": "Fit a temperature, prediction sets and an out-of-distribution flag.",
+    "calibrate": "Fit the decisions of any model: accept or defer, a flag, and sets.",
     "compare": "Try the methods on one checkpoint, rank them, and save the best.",
     "export": "Write a converted model as ONNX or a torch.export program.",
 }

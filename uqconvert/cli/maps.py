@@ -13,7 +13,7 @@ from uqconvert.errors import UQError
 from uqconvert.model import UncertainModel
 from uqconvert.tasks.classes import Segmentation
 from uqconvert.tasks.classes.scorers import UNCERTAINTIES
-from uqconvert.tasks.prediction import Prediction
+from uqconvert.tasks.prediction import Prediction, present
 
 
 class MapWriter:
@@ -37,14 +37,15 @@ class MapWriter:
         self.stems[stem] += 1
         stem += f"~{self.stems[stem]}" if self.stems[stem] > 1 else ""
         maps: dict[str, Tensor] = {
-            key: getattr(prediction, key)[row].cpu() for key in ("label", "confidence", *UNCERTAINTIES)
+            key: values[row].cpu()
+            for key, values in present(prediction, "label", "confidence", *UNCERTAINTIES, "ood_map").items()
         }
         with replacing(self.folder / f"{stem}.npz") as temporary, temporary.open("wb") as file:
             np.savez_compressed(
                 file, allow_pickle=False, **{key: values.numpy() for key, values in maps.items()}
             )
         self._picture(f"{stem}.label.png", _label_colours(maps["label"].numpy()))
-        for key in UNCERTAINTIES:
+        for key in maps.keys() & UNCERTAINTIES:
             # White is the largest possible entropy. The root makes small values visible.
             share = (maps[key] / math.log(self.classes)).clamp(0, 1).sqrt()
             self._picture(f"{stem}.{key}.png", (255 * share).byte().numpy())

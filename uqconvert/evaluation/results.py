@@ -124,6 +124,7 @@ class Ranking(Value):
     rows: list[Scores]
     failed: dict[str, str] = Field(default_factory=dict)
     winner: str | None
+    best_method: str | None = None
     difference: Difference | None = None
     verdict: str = ""
 

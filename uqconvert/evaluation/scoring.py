@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +12,15 @@ from torch import Tensor
 from uqconvert import distributed
 from uqconvert.data.base import Data, IndexedData
 from uqconvert.data.targets import Masks
+from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Request, Sampler
+from uqconvert.inference.state import Calibration
 from uqconvert.messages import progress as progress_bar
 from uqconvert.tasks import Task
 from uqconvert.tasks.measures import Measures
-from uqconvert.tasks.prediction import Draws
+from uqconvert.tasks.prediction import Draws, Prediction
 
 _INPUT_ELEMENTS_PER_BATCH = 2**18
 _MAP_ELEMENTS_PER_BATCH = 2**22
@@ -33,6 +35,25 @@ def batch_size_for(model: Predictor[Sampler]) -> int:
     return size
 
 
+def batches_of(
+    model: Predictor[Sampler], data: Data, title: str = "", shuffle: bool = False, every: slice = slice(None)
+) -> Iterator[tuple[Inputs, Tensor | None]]:
+    """Prepared inputs and their targets, on the model's device. With a `title` there is a progress bar."""
+    size = batch_size_for(model)
+    with progress_bar(title, data.batch_count(size), bool(title)) as advance:
+        for x, y in islice(data.batches(size, shuffle=shuffle), every.start, None, every.step):
+            yield model.inputs(x), None if y is None else y.to(model.device)
+            advance("")
+
+
+@contextmanager
+def inferring(model: Predictor[Sampler], request: Request, precision: str | None = None) -> Iterator[None]:
+    """For one step of a stream. It must not span a `yield`, or the caller's code would run within it."""
+    dtype = resolve_precision(precision, model.device, model.dtype)
+    with model.sampler.serving(request), torch.no_grad(), computing_in(dtype, model.device):
+        yield
+
+
 def draws_on(
     model: Predictor[Sampler],
     data: Data,
@@ -43,23 +64,40 @@ def draws_on(
     every: slice = slice(None),
 ) -> Iterator[tuple[Iterator[Draws], Tensor | None]]:
     """For each batch, its stream of draws and its targets."""
-    size, dtype = batch_size_for(model), resolve_precision(precision, model.device, model.dtype)
-
     chosen = request or model.request()
 
-    def stream(x: Any) -> Iterator[Draws]:
-        draws = model.draws(model.inputs(x), chosen)
+    def stream(draws: Iterator[Draws]) -> Iterator[Draws]:
         while True:
-            with model.sampler.serving(chosen), torch.no_grad(), computing_in(dtype, model.device):
+            with inferring(model, chosen, precision):
                 chunk = next(draws, None)
             if chunk is None:
                 return
             yield chunk
 
-    with progress_bar(title, data.batch_count(size), bool(title)) as advance:
-        for x, y in islice(data.batches(size, shuffle=shuffle), every.start, None, every.step):
-            yield stream(x), None if y is None else y.to(model.device)
-            advance("")
+    for inputs, targets in batches_of(model, data, title, shuffle, every):
+        yield stream(model.draws(inputs, chosen)), targets
+
+
+def predictions_on(
+    model: Predictor[Sampler],
+    data: Data,
+    request: Request | None = None,
+    precision: str | None = None,
+    title: str = "",
+    every: slice = slice(None),
+    *,
+    calibration: Calibration | None = None,
+    maps: bool = False,
+) -> Iterator[tuple[Prediction, Tensor | None]]:
+    """For each batch, its prediction with the decisions of `calibration` (default: the model's), and its targets."""
+    request, calibration = (
+        request or model.request(),
+        calibration or model.calibration or Calibration(model.task),
+    )
+    for inputs, targets in batches_of(model, data, title, every=every):
+        with inferring(model, request, precision):
+            prediction = model.prediction(inputs, request, calibration, maps)
+        yield prediction, targets
 
 
 def measure(
@@ -77,7 +115,7 @@ def measure(
     def figures(stream: Iterator[Draws], targets: Tensor | None) -> tuple[int, list[Measures]]:
         draws = stream if len(tasks) == 1 else list(stream)
         predictions = [(task.scorer, task.likelihood.combine(draws)) for task in tasks]
-        return len(predictions[0][1].epistemic), [
+        return len(predictions[0][1].aleatoric), [
             scorer.measure(each, targets if labelled else None) for scorer, each in predictions
         ]
 

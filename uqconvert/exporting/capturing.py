@@ -1,6 +1,7 @@
 """Capture a converted model's prediction as a torch.export program with a dynamic batch."""
 
 import copy
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,19 @@ from torch.export import Dim, ExportedProgram
 from uqconvert.exporting.constants import FixedConstants
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.sampler import NetworkSampler, Request
+from uqconvert.inference.state import Calibration
 from uqconvert.model import UncertainModel
-from uqconvert.tasks import Task
-from uqconvert.tasks.prediction import Prediction, joined
+from uqconvert.tasks.prediction import Prediction, present
+
+DECISIONS = ("ood_score", "is_ood", "accepted", "prediction_set")
 
 
-def named_outputs(task: Task, prediction: Prediction) -> dict[str, Tensor]:
-    return {name: getattr(prediction, name) for name in task.scorer.exported}
+def named_outputs(prediction: Prediction, names: Sequence[str]) -> dict[str, Tensor]:
+    """The ends of an interval share one output, on its last axis."""
+    return {
+        name: torch.stack(each, -1) if isinstance(each, tuple) else each
+        for name, each in present(prediction, *names).items()
+    }
 
 
 def portable_copy(model: UncertainModel) -> UncertainModel:
@@ -28,28 +35,38 @@ def portable_copy(model: UncertainModel) -> UncertainModel:
 
 
 class _Exported(nn.Module):
-    def __init__(self, model: UncertainModel, example: Inputs, request: Request) -> None:
+    def __init__(
+        self, model: UncertainModel, example: Inputs, request: Request, names: Sequence[str]
+    ) -> None:
         super().__init__()
+        calibration = model.calibration if set(names) & set(DECISIONS) else None
         # Not a child, or the export would replace its weights by tensors without values.
-        self.held = (model, model.task, example, request)
+        self.held = (model, calibration or Calibration(model.task), example, request, names)
+
+    def predict(self, example: Inputs) -> dict[str, Tensor]:
+        model, calibration, _, request, names = self.held
+        return named_outputs(
+            model.prediction(model.inputs(example), request, calibration, exporting=True), names
+        )
 
     def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
-        model, task, example, request = self.held
         given = iter(tensors)
         with FixedConstants():
-            inputs = model.inputs(example.map(lambda _: next(given)))
-            return named_outputs(
-                task, task.likelihood.combine(joined(model.unchecked_draws(inputs, request)))
-            )
+            return self.predict(self.held[2].map(lambda _: next(given)))
 
 
 @torch.no_grad()
-def captured(model: UncertainModel, example: Inputs, request: Request) -> ExportedProgram:
-    """`model` is a portable copy that has predicted on `example`, and so has built its programs."""
-    tensors = tuple(tensor.clone() for tensor in example.tensors())
-    batch = [{0: Dim.DYNAMIC} if tensor.shape[:1] == (example.batch_size,) else None for tensor in tensors]
-    program = torch.export.export(
-        _Exported(model, example, request), tensors, dynamic_shapes=(tuple(batch),), strict=False
+def captured(
+    model: UncertainModel, example: Inputs, request: Request, names: Sequence[str]
+) -> ExportedProgram:
+    """`model` is a portable copy."""
+    exported, tensors = (
+        _Exported(model, example, request, names),
+        tuple(tensor.clone() for tensor in example.tensors()),
     )
+    # Programs are built on real values.
+    exported.predict(example)
+    batch = [{0: Dim.DYNAMIC} if tensor.shape[:1] == (example.batch_size,) else None for tensor in tensors]
+    program = torch.export.export(exported, tensors, dynamic_shapes=(tuple(batch),), strict=False)
     program.example_inputs = None
     return program

@@ -5,7 +5,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from torch.export import ExportedProgram
 from uqconvert import extras
 from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
-from uqconvert.exporting.capturing import captured, named_outputs, portable_copy
+from uqconvert.exporting.capturing import DECISIONS, captured, named_outputs, portable_copy
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.sampler import Request
 from uqconvert.messages import note
@@ -30,6 +29,8 @@ _LARGEST_ONNX_BYTES = 2**31 - 2**26
 # The capture uses a batch of two, and the check these.
 _CHECKED_BATCHES = (1, 3)
 _TOLERANCE = 2e-3
+# A whitened distance magnifies the rounding of its features.
+_SCORE_GAIN = 10
 
 
 def export(
@@ -38,11 +39,13 @@ def export(
     example_input: Any = None,
     samples: int | None = None,
     seed: int = 0,
+    decisions: bool = False,
 ) -> None:
     """Write ONNX or a torch.export program, by the ending `.onnx` or `.pt2`, whole or not at all.
 
     It gives what `model.predict(x, samples, seed)` does, for any batch size. The other sizes are those of
-    `example_input`, or of the example that the model was converted with.
+    `example_input`, or of the example that the model was converted with. `decisions` adds the outputs
+    `ood_score`, `is_ood`, `accepted` and `prediction_set`, where `calibrate` has fitted them.
     """
     path = Path(path)
     check_destination(path)
@@ -52,10 +55,17 @@ def export(
     model = portable_copy(model)
     example = model.probe_inputs() if example_input is None else Inputs.of(example_input)
     example = example.to(model.device, model.dtype).map(Tensor.detach).resized(2)
-    expected = named_outputs(model.task, model.predict(example, samples, seed))
+    expected = named_outputs(
+        model.predict(example, samples, seed), model.task.scorer.exported + DECISIONS * decisions
+    )
+    if decisions and not expected.keys() & DECISIONS:
+        raise UQError(
+            "This model has no decisions to export.",
+            "Calibrate it first, with uq.calibrate or `uqconvert calibrate`.",
+        )
     note(f"Exporting {', '.join(expected)}.")
     with _explaining():
-        program = captured(model, example, Request(samples, int(seed)))
+        program = captured(model, example, Request(samples, int(seed)), list(expected))
     metadata = json.dumps(_metadata(model, samples, seed))
     with replacing(path) as temporary:
         if path.suffix.lower() == ".onnx":
@@ -65,7 +75,7 @@ def export(
         for inputs in map(example.resized, _CHECKED_BATCHES):
             with _explaining():
                 outputs = runtime(inputs.tensors())
-            _check(outputs, named_outputs(model.task, model.predict(inputs, samples, seed)))
+            _check(outputs, named_outputs(model.predict(inputs, samples, seed), list(expected)))
 
 
 def check_destination(path: Path) -> None:
@@ -84,7 +94,11 @@ def _metadata(model: UncertainModel, samples: int | None, seed: int) -> dict[str
         "samples": samples,
         "seed": int(seed),
         "calibrated": model.calibration is not None,
-        "thresholds": asdict(model.thresholds),
+        **{
+            key: value
+            for key, value in model.state.to_json().items()
+            if key in ("thresholds", "flag", "acceptance")
+        },
         "preprocessing": model.preprocessing and model.preprocessing.to_dict(),
         "class_names": model.class_names,
     }
@@ -157,12 +171,23 @@ def _input_names(example: Inputs) -> list[str]:
 
 def _check(outputs: Sequence[Tensor], expected: Mapping[str, Tensor]) -> None:
     for actual, (name, wanted) in zip(outputs, expected.items(), strict=True):
-        margin = _TOLERANCE * wanted.abs().max().item() + (0 if name in ("mean", "variance") else 2e-5)
-        if actual.shape != wanted.shape or not torch.allclose(actual, wanted, rtol=0, atol=margin):
+        if actual.shape != wanted.shape or not _agrees(name, actual, wanted):
             raise UQError(
                 f"The export gives another '{name}' than the model does, so it was not written.",
                 "Pass a real batch as example_input, and check that forward does not depend on the batch size.",
             )
+
+
+def _agrees(name: str, actual: Tensor, wanted: Tensor) -> bool:
+    if not wanted.is_floating_point():
+        # Among a map's many values, a few lie on the bound.
+        return bool((actual != wanted).sum() <= _TOLERANCE * wanted.numel())
+    margin = _TOLERANCE * wanted.nan_to_num(0, 0, 0).abs().max().item() + (
+        0 if name in ("mean", "variance") else 2e-5
+    )
+    return torch.allclose(
+        actual, wanted, rtol=0, atol=_SCORE_GAIN * margin if name == "ood_score" else margin
+    )
 
 
 @contextmanager

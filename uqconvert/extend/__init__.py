@@ -1,9 +1,10 @@
-"""All that a method written outside the package imports. docs/extending.md has an example."""
+"""All that a method or a detector written outside the package imports. docs/extending.md has an example."""
 
 from dataclasses import dataclass
 
 from uqconvert import method
 from uqconvert.data.base import Data
+from uqconvert.decisions.detectors import Detector, Observation, register_detector
 from uqconvert.evaluation.tuning import choose_noise
 from uqconvert.extend.contract import check_method
 from uqconvert.graph.plan import Edit, Plan, Skip
@@ -20,12 +21,14 @@ from uqconvert.training.loop import Recipe, Run
 
 __all__ = [
     "Data",
+    "Detector",
     "Draw",
     "Edit",
     "Handle",
     "Method",
     "NetworkSampler",
     "NoiseLayer",
+    "Observation",
     "Plan",
     "Predictor",
     "Recipe",
@@ -42,6 +45,7 @@ __all__ = [
     "choose_noise",
     "module_at",
     "option",
+    "register_detector",
     "register_method",
     "replace_module",
     "tensor_at",

@@ -15,7 +15,7 @@ from uqconvert.files.migrations import with_edit_kinds
 from uqconvert.graph.plan import Plan
 from uqconvert.inference.fingerprint import checksum
 from uqconvert.inference.probe import Probe
-from uqconvert.inference.state import Origin, State
+from uqconvert.inference.state import Origin, State, under
 from uqconvert.limits import MAX_MANIFEST_BYTES, MAX_MANIFEST_DEPTH, MAX_MEMBERS
 from uqconvert.method import Method
 from uqconvert.methods import method_class
@@ -24,7 +24,7 @@ from uqconvert.version import __version__
 
 FORMAT = 2
 KEY = "uqconvert"
-WEIGHTS, _ASSETS = "sampler.", "assets."
+WEIGHTS, _ASSETS, _CALIBRATION = "sampler.", "assets.", "calibration."
 
 
 @dataclass(frozen=True)
@@ -175,10 +175,15 @@ def _tensor(numbers: list[float | None]) -> Tensor:
 
 
 def _to_json(manifest: Manifest, tensors: dict[str, Tensor], place: str) -> dict[str, Any]:
-    """It adds the assets to `tensors`. `place` tells one part's from another's."""
+    """It adds the assets and the calibration's tensors to `tensors`. `place` tells one part's from another's."""
     origin, preprocessing = manifest.origin, manifest.state.schema.preprocessing
     for name, content in (preprocessing.assets() if preprocessing else {}).items():
         tensors[place + _ASSETS + name] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+    if (calibration := manifest.state.calibration) is not None:
+        tensors |= {
+            place + _CALIBRATION + name: t.clone(memory_format=torch.contiguous_format)
+            for name, t in calibration.tensors().items()
+        }
     return {
         "method": {"name": manifest.method.name, "options": asdict(manifest.method)},
         "plan": manifest.plan.to_dict(),
@@ -195,18 +200,14 @@ def _to_json(manifest: Manifest, tensors: dict[str, Tensor], place: str) -> dict
 
 
 def _from_json(raw: Any, tensors: Mapping[str, Tensor], place: str, version: int) -> Manifest:
-    read, prefix = _ModelJson.model_validate(raw), place + _ASSETS
-    assets = {
-        name.removeprefix(prefix): t.numpy().tobytes()
-        for name, t in tensors.items()
-        if name.startswith(prefix)
-    }
+    read = _ModelJson.model_validate(raw)
+    assets = {name: tensor.numpy().tobytes() for name, tensor in under(place + _ASSETS, tensors).items()}
     output = None if read.source_output is None else _tensor(read.source_output)
     return Manifest(
         method_class(read.method.name)(**read.method.options),
         with_edit_kinds(read.plan) if version == 1 else read.plan,
         Origin(Architecture.from_dict(read.architecture), read.probe, output, read.returns_structure),
-        State.from_json(raw, assets),
+        State.from_json(raw, assets, under(place + _CALIBRATION, tensors)),
         getattr(torch, read.dtype),
         tuple(
             _from_json(part, tensors, f"{place}parts.{index}.", version)

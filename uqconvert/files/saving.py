@@ -59,10 +59,10 @@ def load(path: str | PathLike[str], base: nn.Module | Sequence[nn.Module] | None
 
 
 def _check_worth_saving(model: UncertainModel) -> None:
-    if not isinstance(model, UncertainModel) or model.deterministic:
+    if not isinstance(model, UncertainModel):
         raise UQError(
-            "Only a model with uncertainty can be saved.",
-            "Pass what uq.convert returns for one of the methods.",
+            "Only a converted model can be saved.",
+            "Pass what uq.convert returns; the method 'source' keeps a network as it is.",
         )
     model.require_spread()
 

@@ -1,72 +1,132 @@
-"""`calibrate`: fit the amount of noise, the temperature and the thresholds on validation data."""
+"""`calibrate`: fit the amount of noise, the temperature and the rules for decisions on validation data."""
 
-from dataclasses import replace
+import math
 from typing import Any
 
 from uqconvert.data.sources import Data
-from uqconvert.decisions.thresholds import Thresholds, examples_needed
-from uqconvert.evaluation.opening import Columns, require_labels
-from uqconvert.evaluation.scoring import draws_on
+from uqconvert.decisions.detectors import detector_named
+from uqconvert.errors import UQError
+from uqconvert.evaluation.opening import Columns, open_for, open_unlabelled, require_labels
 from uqconvert.evaluation.tuning import hold_draws
-from uqconvert.fitting.overlap import warn_if_trained_on
+from uqconvert.fitting.bounding import fit_bounds
+from uqconvert.fitting.detecting import fit_flag
+from uqconvert.fitting.overlap import warn_if_shared, warn_if_trained_on
+from uqconvert.fitting.promises import Promises
 from uqconvert.fitting.schema import learn_schema
 from uqconvert.fitting.transaction import transaction
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Request, Sampler
 from uqconvert.inference.state import Calibration
-from uqconvert.messages import warn
+from uqconvert.messages import note, warn
 from uqconvert.model import UncertainModel
-from uqconvert.options import check_range
 
 
 def calibrate(
     model: UncertainModel,
     val: Any,
+    train: Any = None,
+    detector: str = "auto",
     *,
     coverage: float | None = 0.9,
     false_alarm: float | None = 0.05,
+    max_error: float | None = None,
+    assurance: float = 0.95,
+    tolerance: float | None = None,
+    per_class: bool = False,
+    max_missed: float | None = None,
+    outliers: Any = None,
     target: Columns = (),
     samples: int | None = None,
+    progress: bool = False,
 ) -> UncertainModel:
-    """Works in place. `val` must be labelled, and new to both the source and the fine-tune.
+    """Fit the model's decisions, in place. If it fails, the model is left as it was.
 
-    Half of it sets the noise and the temperature. The other half, which tuned nothing, sets prediction sets
-    that hold the truth for a share `coverage` of inputs, and a flag that a share `false_alarm` of familiar
-    ones raise. With None for both, all of `val` tunes.
+    `val` must be labelled, and new to both the source and the fine-tune. One part of it tunes the noise and the
+    temperature. The rest, which tuned nothing, sets the bounds behind these promises about data like it:
+
+    - `prediction_set` holds the truth for a share `coverage` of inputs or, with `per_class`, of each class.
+      `max_missed` takes the place of `coverage`: the share of an input's true labels or pixels that its set may miss.
+    - `is_ood` is raised for a share `false_alarm` of familiar inputs. The `detector` learns from `train`, which needs
+      no labels, or else from a part of `val`. Given some `outliers`, the detector that catches most is chosen.
+    - With probability `assurance`, at most `max_error` of the `accepted` answers are wrong. In regression an answer is
+      wrong if it is off by more than `tolerance`, and in segmentation if more than that share of its pixels are.
+
     `target` names a table's target columns. `samples` is the number of draws that predictions will use.
-    If it fails, the model is left as it was.
+
+        model = uq.calibrate(uq.convert(net, "source"), "val/", train="train/", max_error=0.03)
     """
-    if samples is not None:
-        check_range("samples", samples, at_least=1)
-    needed = examples_needed(coverage, false_alarm)
+    promises = Promises(
+        coverage=coverage,
+        false_alarm=false_alarm,
+        max_error=max_error,
+        assurance=assurance,
+        tolerance=tolerance,
+        per_class=per_class,
+        max_missed=max_missed,
+    )
+    request = Request(samples)
+    _check_flag(detector, false_alarm, train, outliers)
     with transaction(model, "calibrated"):
         model.update(calibration=None)
+        promises.check_for(model.task)
         data = require_labels(learn_schema(model, val, "val", target), "Calibration")
+        familiar = None if train is None else _open_familiar(model, train)
+        unfamiliar = None if outliers is None else open_unlabelled(model, outliers)
         model.require_fitted()
         warn_if_trained_on(model, data)
-        tuning, untouched = _halves(data, needed)
+        if familiar is not None:
+            warn_if_shared(familiar, data)
+        tuning, unseen = _split(data, promises)
         model.method.tune(model, tuning)
         calibrate_task(model, tuning, samples)
-        if untouched is not None:
-            task = model.task
-            batches = (
-                (task.likelihood.combine(draws), y)
-                for draws, y in draws_on(model, untouched, Request(samples))
+        if unseen is not None:
+            flag = (
+                None
+                if false_alarm is None
+                else fit_flag(model, detector, familiar, tuning, unfamiliar, false_alarm, request, progress)
             )
-            fitted = Thresholds.fit(task.scorer, batches, coverage, false_alarm)
-            model.update(
-                calibration=Calibration(task, replace(fitted, samples=samples, device=model.device.type))
-            )
+            model.update(calibration=fit_bounds(model, flag, tuning, unseen, promises, request, progress))
     return model
 
 
-def _halves(data: Data, needed: int) -> tuple[Data, Data | None]:
-    if needed and data.size is not None and data.size < 2 * needed:
-        warn(
-            f"No prediction sets or out-of-distribution flag were fitted: they take {2 * needed} examples, not {data.size}."
+def _check_flag(detector: str, false_alarm: float | None, train: Any, outliers: Any) -> None:
+    detector_named(detector)
+    if false_alarm is None and (train is not None or outliers is not None or detector != "auto"):
+        raise UQError(
+            "train, detector and outliers are for the flag, and false_alarm=None fits none.",
+            "Leave out one or the other.",
         )
+    if outliers is not None and detector != "auto":
+        raise UQError(
+            "The outliers choose the detector, and one is named too.", "Leave out one or the other."
+        )
+
+
+def _open_familiar(model: UncertainModel, train: Any) -> Data:
+    """Its folders need not be the model's classes."""
+    try:
+        return open_for(model, train)
+    except UQError as error:
+        data = open_unlabelled(model, train)
+        note(f"The detector learns without labels. {error.cause}")
+        return data
+
+
+def _split(data: Data, promises: Promises) -> tuple[Data, Data | None]:
+    if not promises.examples_needed:
         return data, None
-    return data.hold_out(0.5, seed=0) if needed else (data, None)
+    needed = max(math.ceil(promises.examples_needed / promises.unseen_share), 2)
+    if data.size is None or data.size >= needed:
+        return data.hold_out(promises.unseen_share, seed=0)
+    if promises.max_error is not None:
+        raise UQError(
+            f"{data.size} validation examples are too few for any bound.",
+            f"Give at least {max(needed, promises.examples_to_certify)}.",
+        )
+    warn(
+        f"No prediction sets or out-of-distribution flag were fitted: they take {needed} examples, not {data.size}."
+    )
+    return data, None
 
 
 def calibrate_task(model: Predictor[Sampler], val: Data, samples: int | None = None) -> None:

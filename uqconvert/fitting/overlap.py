@@ -32,13 +32,24 @@ def remember_training_data(model: Predictor[Sampler], data: Data) -> None:
     model.update(fit=replace(model.fitted, training_hashes=tuple(sorted(_hashes(data))[:_HASHES_KEPT])))
 
 
-def warn_if_trained_on(model: Predictor[Sampler], val: Data) -> None:
-    known = set(model.fitted.training_hashes or ())
+def warn_if_shared(train: Data, val: Data) -> None:
+    if _overlaps(set(sorted(_hashes(train))[:_HASHES_KEPT]), val):
+        warn(
+            "The validation data is, in whole or in part, the data that the detector is fitted on, so the flag "
+            "will raise more false alarms than it promises. Keep the two apart, or leave out train (--train)."
+        )
+
+
+def _overlaps(known: set[int], val: Data) -> bool:
     if not known:
-        return
+        return False
     highest = max(known) if len(known) == _HASHES_KEPT else 2**32
     comparable = {value for value in _hashes(val) if value <= highest}
-    if len(comparable & known) > _TOLERATED_SHARE * len(comparable):
+    return len(comparable & known) > _TOLERATED_SHARE * len(comparable)
+
+
+def warn_if_trained_on(model: Predictor[Sampler], val: Data) -> None:
+    if _overlaps(set(model.fitted.training_hashes or ()), val):
         warn(
             "The validation data is, in whole or in part, the training data. The model will look better than it "
             "is, and no guarantee holds. Use examples that it has not seen."

@@ -18,13 +18,15 @@ from uqconvert.graph.plan import Plan
 from uqconvert.graph.rewriting import first_weight
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.agreement import agree
+from uqconvert.inference.deciding import decided, features_for, finite_rows
 from uqconvert.inference.probe import digest
 from uqconvert.inference.sampler import NoiselessSampler, Request, Sampler
-from uqconvert.inference.state import Origin, State
+from uqconvert.inference.state import Calibration, Origin, State
 from uqconvert.inference.stateful import S_co, Stateful
 from uqconvert.inference.views import Views, check_views
+from uqconvert.messages import warn
 from uqconvert.tasks.base import Likelihood
-from uqconvert.tasks.prediction import Draws, Prediction
+from uqconvert.tasks.prediction import Draws, Prediction, joined
 
 _PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS = 2**16, 64
 HOW_TO_FIT = "Call uq.finetune(model, data), or pass --data and --finetune."
@@ -169,16 +171,62 @@ class Predictor(Stateful[S_co]):
         `fast=False`, or an input that requires gradients, runs the network's own forward code.
         """
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
-            calibration = self.calibration
-            task = (calibration or self._state).task
-            task.warn_if_incomplete()
-            prediction = task.likelihood.combine(self.draws(inputs, request))
-        if calibration is None or not request.noise:
-            return prediction
-        thresholds = calibration.thresholds
-        same = self._drawer.count(samples) == self._drawer.count(thresholds.samples)
-        thresholds.warn_unless_for(thresholds.samples if same else samples, seed, self.device.type)
-        return thresholds.apply(task.scorer, prediction)
+            calibration = self.calibration or Calibration(self._state.task)
+            calibration.task.warn_if_incomplete()
+            prediction = self.prediction(inputs, request, calibration, maps=True)
+            if calibration.decides and request.noise:
+                self._warn_unless_as_calibrated(calibration, request)
+        if prediction.is_ood is None and not (finite := finite_rows(inputs, prediction)).all():
+            warn(
+                f"Input {int((~finite).nonzero()[0])} of this batch holds or gives NaN or infinite values, so its prediction means nothing."
+            )
+        return self.published(prediction)
+
+    def prediction(
+        self,
+        inputs: Inputs,
+        request: Request,
+        calibration: Calibration,
+        maps: bool = False,
+        exporting: bool = False,
+    ) -> Prediction:
+        """With its decisions, for prepared `inputs` and within `serving`. `maps` asks for a segmentation's `ood_map` too."""
+        decides = calibration.decides and request.noise
+        features = (
+            features_for(calibration.flag.settings, inputs, maps) if decides and calibration.flag else None
+        )
+        request = request if features is None else replace(request, features=features)
+        draws = joined(self.unchecked_draws(inputs, request)) if exporting else self.draws(inputs, request)
+        prediction = calibration.task.likelihood.combine(draws)
+        return (
+            decided(calibration, prediction, features.values if features else {}, inputs, maps)
+            if decides
+            else prediction
+        )
+
+    @property
+    def has_epistemic(self) -> bool:
+        return self.views or not self.deterministic
+
+    def published(self, prediction: Prediction) -> Prediction:
+        """One draw has no spread, and a zero would claim that the model is sure."""
+        published = Prediction(**vars(prediction))
+        return published if self.has_epistemic else replace(published, epistemic=None, disagreement=None)
+
+    def _warn_unless_as_calibrated(self, calibration: Calibration, request: Request) -> None:
+        thresholds, device = calibration.thresholds, self.device.type
+        same = not self.has_epistemic or self._drawer.count(request.samples) == self._drawer.count(
+            thresholds.samples
+        )
+        # A network without noise is the same at every seed and on every device.
+        where = (0, thresholds.device) if self.deterministic else (request.seed, device)
+        thresholds.warn_unless_for(thresholds.samples if same else request.samples, *where)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
+        flag = calibration.flag and calibration.flag.settings
+        if flag and flag.sites and dtype.itemsize < 4 and str(dtype) != f"torch.{flag.precision}":
+            warn(
+                f"The flag was fitted in {flag.precision}. Rounding to {dtype} moves its features, so its false alarms are not guaranteed."
+            )
 
     def sample(
         self,

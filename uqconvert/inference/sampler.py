@@ -106,6 +106,10 @@ class Sampler(nn.Module, ABC):
     def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
         return criterion(self.training_draw(inputs))
 
+    def feature_net(self) -> nn.Module | None:
+        """The network whose layers the paths of features name."""
+        return self.parts()[0].sampler.feature_net() if self.parts() else None
+
     def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
         """`centre`, from a pass that also fills in `features`."""
         if features is not None:
@@ -216,6 +220,9 @@ class NetworkSampler(Sampler):
 
     def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
         return _with_batch_axis(self.without_noise(inputs, plain, features), inputs)
+
+    def feature_net(self) -> nn.Module | None:
+        return self.net
 
     def without_noise(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
         if plain:

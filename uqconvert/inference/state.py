@@ -9,6 +9,10 @@ from torch import Tensor
 
 from uqconvert.architectures import Architecture
 from uqconvert.data.preprocessing import Preprocessing, resolve_preprocessing
+from uqconvert.decisions.acceptance import AcceptRule
+from uqconvert.decisions.detectors import detector_named
+from uqconvert.decisions.flag import Flag, FlagSettings
+from uqconvert.decisions.reference import Reference
 from uqconvert.decisions.thresholds import Thresholds
 from uqconvert.inference.probe import Probe
 from uqconvert.tasks import Task, task_class
@@ -45,11 +49,26 @@ class Fit:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The task with its temperature or noise, and the bounds. They hold for the weights that have this checksum."""
+    """The task with its temperature or noise, and the rules for decisions. They hold for the weights that have this checksum."""
 
     task: Task
     thresholds: Thresholds = field(default_factory=Thresholds)
+    flag: Flag | None = None
+    acceptance: AcceptRule | None = None
+    reference: Reference = field(default_factory=dict, compare=False)
     checksum: str = ""
+
+    @property
+    def decides(self) -> bool:
+        return self.flag is not None or self.acceptance is not None or self.thresholds != Thresholds()
+
+    def tensors(self) -> dict[str, Tensor]:
+        groups = {"flag": self.flag.state, "pixels": self.flag.pixel_state} if self.flag else {}
+        return {
+            f"{group}.{name}": t
+            for group, each in {**groups, "reference": self.reference}.items()
+            for name, t in each.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -80,19 +99,31 @@ class State:
             "class_names": self.schema.class_names,
             "record": self.record(),
             "thresholds": asdict(calibration.thresholds),
+            "flag": calibration.flag and asdict(calibration.flag.settings),
+            "acceptance": calibration.acceptance and asdict(calibration.acceptance),
         }
 
     @classmethod
-    def from_json(cls, raw: Any, assets: Mapping[str, bytes]) -> Self:
-        """`raw` is not trusted. The calibration is not yet tied to any weights."""
+    def from_json(cls, raw: Any, assets: Mapping[str, bytes], tensors: Mapping[str, Tensor]) -> Self:
+        """`raw` is not trusted. `tensors` are the calibration's, which is not yet tied to any weights."""
         read = _StateJson.model_validate(raw)
         task, record = task_class(read.task.name)(**read.task.state), read.record
+        flag = (
+            None if read.flag is None else Flag(read.flag, under("flag.", tensors), under("pixels.", tensors))
+        )
+        if flag is not None:
+            detector_named(flag.settings.detector)
+        calibration = Calibration(task, read.thresholds, flag, read.acceptance, under("reference.", tensors))
         return cls(
             task.uncalibrated(),
             Schema(resolve_preprocessing(read.preprocessing, assets=assets), read.class_names, record.target),
             Fit(record.untrained_head, record.data_free, record.training_hashes, record.model_extra or {}),
-            Calibration(task, read.thresholds) if record.calibrated or task != task.uncalibrated() else None,
+            calibration if record.calibrated or task != task.uncalibrated() else None,
         )
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 class _TaskJson(BaseModel):
@@ -116,3 +147,5 @@ class _StateJson(BaseModel):
     class_names: tuple[str, ...] | None
     record: _RecordJson
     thresholds: Thresholds = Thresholds()
+    flag: FlagSettings | None = None
+    acceptance: AcceptRule | None = None

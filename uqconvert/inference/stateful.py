@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.decisions.thresholds import Thresholds
-from uqconvert.errors import UQError
 from uqconvert.inference.fingerprint import Fingerprint, checksum, tensors_of
 from uqconvert.inference.sampler import Sampler
-from uqconvert.inference.state import Calibration, Fit, Schema, State
+from uqconvert.inference.state import Calibration, Fit, Schema, State, under
 from uqconvert.inference.weights import CALIBRATION_KEY, unique_tensors
 from uqconvert.messages import warn
 from uqconvert.tasks import Task
@@ -56,7 +55,7 @@ class Stateful(nn.Module, Generic[S_co]):
         if not holds and (before is None or before[1]):
             warn(
                 "The model's weights or options are not those that it was calibrated with, so its temperature or "
-                "fitted noise, its prediction sets and its flag were dropped. Call uq.calibrate again."
+                "fitted noise, and all its decisions, were dropped. Call uq.calibrate again."
             )
         return calibration if holds else None
 
@@ -140,22 +139,34 @@ class Stateful(nn.Module, Generic[S_co]):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if (calibration := self.calibration) is not None:
             text = json.dumps(self._state.to_json() | {"checksum": calibration.checksum})
-            destination[prefix + CALIBRATION_KEY] = torch.frombuffer(
-                bytearray(text, "ascii"), dtype=torch.uint8
+            tensors = calibration.tensors()
+            tensors["checksum"] = _as_tensor(checksum(tensors, text))
+            tensors["state"] = _as_tensor(text)
+            destination.update(
+                {f"{prefix}{CALIBRATION_KEY}.{name}": tensor for name, tensor in tensors.items()}
             )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if (saved := state_dict.pop(prefix + CALIBRATION_KEY, None)) is not None:
-            try:
-                raw = json.loads(bytes(saved.byte().tolist()))
-                state = State.from_json(raw, self.preprocessing.assets() if self.preprocessing else {})
+        own = f"{prefix}{CALIBRATION_KEY}."
+        if tensors := {name: state_dict.pop(own + name).cpu().clone() for name in under(own, state_dict)}:
+            text, expected = (
+                bytes(tensors.pop(name, torch.empty(0)).byte().tolist()).decode("latin-1")
+                for name in ("state", "checksum")
+            )
+            if checksum(tensors, text) == expected:
+                raw, assets = json.loads(text), self.preprocessing.assets() if self.preprocessing else {}
+                state = State.from_json(raw, assets, tensors)
                 calibration = state.calibration and replace(state.calibration, checksum=raw["checksum"])
                 self._state, self._compared = replace(state, calibration=calibration), None
-            except (ValueError, UQError):
+            else:
                 warn(
                     "The calibration in this state dict was altered, so it is left out. Call uq.calibrate again."
                 )
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _as_tensor(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
 
 
 class _Record(dict[str, Any]):

@@ -22,6 +22,7 @@ def _entry(file: str, class_name: str, summary: str) -> Entry:
 
 
 METHODS = {
+    "source": _entry("source", "Source", "The network as it is, to calibrate and ship."),
     "abnn": _entry("abnn", "ABNN", "Noisy norm layers in a few modes."),
     "mc-dropout": _entry("mc_dropout", "MCDropout", "Dropout that stays on in prediction."),
     "moments": _entry("moments", "Moments", "Mean and variance in one pass, with no sampling."),
@@ -39,8 +40,6 @@ METHODS = {
     "laplace": _entry("laplace", "Laplace", "A Gaussian over the last layer, in closed form."),
     "mcbn": _entry("mcbn", "MCBN", "BatchNorm statistics from single training batches."),
 }
-# Not offered to users: an unconverted network, as a member of an ensemble or a row of a table.
-_SOURCE = {"source": _entry("source", "Source", "")}
 ENTRY_POINTS = "uqconvert.methods"
 _REGISTERED: dict[str, "type[Method[Any]]"] = {}
 M = TypeVar("M", bound="type[Method[Any]]")
@@ -48,22 +47,20 @@ M = TypeVar("M", bound="type[Method[Any]]")
 
 def register_method(cls: M) -> M:
     """Let `convert` and `load` find a method by its name. It serves as a decorator."""
-    if cls.name in METHODS | _SOURCE or _REGISTERED.setdefault(cls.name, cls) is not cls:
+    if cls.name in METHODS or _REGISTERED.setdefault(cls.name, cls) is not cls:
         raise UQError(f"There is already a method named '{cls.name}'.", f"Give {cls.__name__} another name.")
     return cls
 
 
 def installed_methods() -> dict[str, EntryPoint]:
     """Those that other packages offer through an entry point."""
-    return {
-        point.name: point for point in entry_points(group=ENTRY_POINTS) if point.name not in METHODS | _SOURCE
-    }
+    return {point.name: point for point in entry_points(group=ENTRY_POINTS) if point.name not in METHODS}
 
 
 def method_class(name: str) -> "type[Method[Any]]":
     from uqconvert.method import DEFINED
 
-    if entry := (METHODS | _SOURCE).get(name):
+    if entry := METHODS.get(name):
         return getattr(import_module(entry.module), entry.class_name)
     if cls := _REGISTERED.get(name) or DEFINED.get(name):
         return cls

@@ -7,12 +7,16 @@ from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
 from uqconvert.inference.sampler import NoiselessSampler, Sampler
 from uqconvert.method import Method, Setup
+from uqconvert.training.loop import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Method[Sampler]):
+    """Keep the network as it is. It calibrates, saves and exports like any other, with no epistemic uncertainty."""
+
     name = "source"
     default_start = "all"
+    recipe = Recipe(epochs=0)
 
     def plan(self, survey: Survey, region: Region) -> Plan:
         return Plan((Edit("", "kept as it is"),))

@@ -34,9 +34,10 @@ def most_uncertain(model: Predictor[Sampler], data: Data) -> tuple[list[Card], i
     searched = 0
     for x, y in data.batches(batch_size_for(model), shuffle=True):
         prediction, images = model.predict(x), Inputs.of(x).tensors()[0]
-        scores = prediction.epistemic.reshape(len(images), -1).mean(1)
+        spread = prediction.aleatoric if prediction.epistemic is None else prediction.epistemic
+        scores = spread.reshape(len(images), -1).mean(1)
         for row in scores.topk(min(_SHOWN, len(scores))).indices.tolist():
-            maps = [_picture(_stretched(prediction.epistemic[row]))] if prediction.epistemic.ndim == 3 else []
+            maps = [_picture(_stretched(spread[row]))] if spread.ndim == 3 else []
             pictures = [_picture(_pixels(model.preprocessing, images[row])), *maps]
             cards.append(Card(scores[row].item(), _caption(model, prediction, row, y), pictures))
         cards = heapq.nlargest(_SHOWN, cards, key=lambda card: card.uncertainty)

@@ -84,7 +84,7 @@ def _difference_table(difference: Difference, title: str) -> TextTable:
 def tables_of(result: Result) -> list[TextTable]:
     if isinstance(result, Ranking):
         title = f"Ranked by NLL on {result.examples} validation examples that calibration did not see"
-        versus, failed = f"{result.winner} minus the calibrated source", result.failed
+        versus, failed = f"{result.best_method or result.winner} minus the calibrated source", result.failed
     else:
         title, versus, failed = f"On {result.examples} examples", f"{result.subject} minus the source", {}
     tables = [

@@ -63,6 +63,10 @@ class Scorer(ABC, Generic[P]):
 
     # The fields of a prediction that an export gives.
     exported: ClassVar[tuple[str, ...]]
+    # The ways to rank answers, the usual one first.
+    confidences: ClassVar[tuple[str, ...]]
+    # Whether an answer is nearly right or far off, so that `wrong` needs a tolerance.
+    needs_tolerance: ClassVar[bool] = False
 
     @abstractmethod
     def measure(self, prediction: P, targets: Tensor | None) -> Measures: ...
@@ -76,12 +80,22 @@ class Scorer(ABC, Generic[P]):
         """One number for each input."""
 
     @abstractmethod
+    def confidence(self, name: str, prediction: P) -> Tensor:
+        """One number for each input, larger where its answer is likelier to be right."""
+
+    @abstractmethod
+    def wrong(self, prediction: P, targets: Tensor, tolerance: float | None) -> Tensor:
+        """Whether each input's answer is wrong."""
+
+    @abstractmethod
     def nonconformity(self, prediction: P, targets: Tensor) -> Tensor:
         """The conformal score of each target, flattened."""
 
     @abstractmethod
-    def prediction_set(self, prediction: P, bound: float) -> Tensor | tuple[Tensor, Tensor]:
-        """The targets whose conformal score is at most `bound`."""
+    def prediction_set(
+        self, prediction: P, bound: float, class_bounds: Sequence[float] | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The targets whose conformal score is at most `bound`, or their class's own, and always the predicted one."""
 
     @abstractmethod
     def columns(self, prediction: P, names: Names) -> dict[str, list[Any]]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -65,6 +65,15 @@ class Measures(ABC):
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         return batches[0].map(lambda name, _: torch.cat([getattr(each, name) for each in batches]))
+
+
+class TrueLabels(NamedTuple):
+    """A row for each label that a set should hold: its conformal score, its example, its class, and whether it is predicted."""
+
+    score: Tensor
+    example: Tensor
+    label: Tensor
+    predicted: Tensor
 
 
 def mean(values: Tensor) -> float:

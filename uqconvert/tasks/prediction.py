@@ -86,11 +86,14 @@ class Prediction:
 
     For classes, `entropy` = `aleatoric` (expected entropy) + `epistemic` (mutual information), in nats,
     and `disagreement` is the share of pairs of draws that name different classes. For regression,
-    `variance` = `aleatoric` + `epistemic`. `is_ood` and `prediction_set` are None until `calibrate`.
+    `variance` = `aleatoric` + `epistemic`. A source without views has one draw, so `epistemic` is None.
+
+    `calibrate` adds the decisions: `ood_score` (larger is more unfamiliar) with its flag `is_ood`, `prediction_set`,
+    `accepted` if it was given a `max_error`, and for segmentation `ood_map`.
     """
 
     aleatoric: Tensor
-    epistemic: Tensor
+    epistemic: Tensor | None
     probs: Tensor | None = None
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
@@ -104,6 +107,9 @@ class Prediction:
     energy: Tensor | None = None
     is_ood: Tensor | None = None
     prediction_set: Tensor | tuple[Tensor, Tensor] | None = None
+    ood_score: Tensor | None = None
+    ood_map: Tensor | None = None
+    accepted: Tensor | None = None
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that holds `level` of the probability."""
@@ -116,6 +122,7 @@ class Prediction:
 
 @dataclass(frozen=True, kw_only=True)
 class ClassPrediction(Prediction):
+    epistemic: Tensor = field(kw_only=False)
     probs: Tensor = field()
     log_probs: Tensor = field()
     entropy: Tensor = field()
@@ -127,6 +134,12 @@ class ClassPrediction(Prediction):
 
 @dataclass(frozen=True, kw_only=True)
 class RegressionPrediction(Prediction):
+    epistemic: Tensor = field(kw_only=False)
     mean: Tensor = field()
     variance: Tensor = field()
     distribution: Distribution = field()
+
+
+def present(prediction: Prediction, *names: str) -> dict[str, Tensor]:
+    """Those of these fields that it has."""
+    return {name: values for name in names if (values := getattr(prediction, name)) is not None}

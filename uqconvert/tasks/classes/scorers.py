@@ -1,9 +1,9 @@
 """What is read off a prediction of classes: its figures, its sets and its printed form."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from uqconvert import metrics
 from uqconvert.data.targets import Names
 from uqconvert.tasks.base import Scorer
 from uqconvert.tasks.classes.likelihoods import IGNORED, Categorical, PixelCategorical
-from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, mean, pixel_sample
-from uqconvert.tasks.prediction import ClassPrediction, Draws, LabelledDraws
+from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, TrueLabels, mean, pixel_sample
+from uqconvert.tasks.prediction import ClassPrediction, Draws, LabelledDraws, present
 
 UNCERTAINTIES = ("entropy", "aleatoric", "epistemic")
+# Of the centred logits (Cattelan and Silva, 2023).
+_NORM = 4
 _SCORES = ("max_probability", "entropy", "mutual_information", "energy")
 
 
@@ -31,6 +33,7 @@ class ClassMeasures(Measures):
     energy: Tensor
     brier: Tensor | None = None
     correct: Tensor | None = None
+    target: Tensor | None = None
 
     def uncertainties(self) -> dict[str, Tensor]:
         return dict(
@@ -86,6 +89,12 @@ class PixelMeasures(ClassMeasures):
 @dataclass(frozen=True)
 class ClassScorer(Scorer[ClassPrediction]):
     exported = ("probs", *UNCERTAINTIES)
+    confidences: ClassVar[tuple[str, ...]] = (
+        "top-probability",
+        "margin",
+        "normalised-logits",
+        "mutual-information",
+    )
     likelihood: Categorical
 
     def measure(self, prediction: ClassPrediction, targets: Tensor | None) -> ClassMeasures:
@@ -104,7 +113,9 @@ class ClassScorer(Scorer[ClassPrediction]):
         labels = self.likelihood.labels(targets, log_probs)
         true = log_probs.gather(1, labels.clamp_min(0)[:, None])[:, 0]
         brier = (2 * log_probs).exp().sum(1) - 2 * true.exp() + 1
-        return replace(measures, nll=-true, brier=brier, correct=top[:, 0] == labels).rows(labels != IGNORED)
+        return replace(measures, nll=-true, brier=brier, correct=top[:, 0] == labels, target=labels).rows(
+            labels != IGNORED
+        )
 
     def uncertainty(self, prediction: ClassPrediction) -> Tensor:
         return prediction.entropy.reshape(prediction.entropy.shape[0], -1).mean(1)
@@ -112,33 +123,97 @@ class ClassScorer(Scorer[ClassPrediction]):
     def nonconformity(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
         return self.measure(prediction, targets).losses
 
-    def prediction_set(self, prediction: ClassPrediction, bound: float) -> Tensor:
+    def confidence(self, name: str, prediction: ClassPrediction) -> Tensor:
+        """Of several labels, the least sure one's."""
+        log_probs = self.likelihood.log_probs(prediction)
+        if name == "mutual-information":
+            values = -prediction.epistemic
+        elif name == "normalised-logits":
+            centred = log_probs - log_probs.mean(1, keepdim=True)
+            values = centred.amax(1) / centred.pow(_NORM).sum(1).pow(1 / _NORM).clamp_min(1e-12)
+        else:
+            # As log odds, since near 1 a float32 probability has few values left.
+            ordered = log_probs.topk(2 if name == "margin" else log_probs.shape[1], 1).values
+            values = ordered[:, 0] - ordered[:, 1:].logsumexp(1)
+        return values.reshape(values.shape[0], -1).amin(1)
+
+    def wrong(self, prediction: ClassPrediction, targets: Tensor, tolerance: float | None) -> Tensor:
+        """Whether more than a share `tolerance` of its labels are."""
+        log_probs = self.likelihood.log_probs(prediction)
+        labels = self.likelihood.labels(targets, log_probs).reshape(len(log_probs), -1)
+        errors = (labels != log_probs.argmax(1).reshape(labels.shape)) & (labels != IGNORED)
+        return errors.sum(1) > (tolerance or 0) * (labels != IGNORED).sum(1)
+
+    def true_labels(self, prediction: ClassPrediction, targets: Tensor) -> TrueLabels:
+        measures = self.measure(prediction, targets)
+        assert measures.target is not None and measures.correct is not None
+        return TrueLabels(measures.losses, measures.example, measures.target, measures.correct)
+
+    def prediction_set(
+        self, prediction: ClassPrediction, bound: float, class_bounds: Sequence[float] | None = None
+    ) -> Tensor:
         """Whether each class is in the set."""
-        return (-self.likelihood.log_probs(prediction) <= bound).movedim(1, self.likelihood.class_axis)
+        log_probs = self.likelihood.log_probs(prediction)
+        classes = torch.arange(log_probs.shape[1], device=log_probs.device).view(
+            -1, *[1] * (log_probs.ndim - 2)
+        )
+        likely = -log_probs <= (
+            bound if class_bounds is None else self._bounds(bound, class_bounds, log_probs)
+        )
+        return (likely | (classes == prediction.label.unsqueeze(1))).movedim(1, self.likelihood.class_axis)
+
+    def _bounds(self, bound: float, class_bounds: Sequence[float], like: Tensor) -> Tensor:
+        return torch.tensor(class_bounds, dtype=like.dtype, device=like.device).view(
+            -1, *[1] * (like.ndim - 2)
+        )
 
     def columns(self, prediction: ClassPrediction, names: Names) -> dict[str, list[Any]]:
         labels, found = prediction.label.tolist(), prediction.prediction_set
         return {
             "class": [_name_of(label, names) for label in labels],
             "label": labels,
-            **{name: getattr(prediction, name).tolist() for name in ("confidence", *UNCERTAINTIES)},
+            **{
+                name: values.tolist()
+                for name, values in present(prediction, "confidence", *UNCERTAINTIES).items()
+            },
             **({"prediction_set": _names_where(found, names)} if isinstance(found, Tensor) else {}),
         }
 
 
 class LabelScorer(ClassScorer):
+    """A set says of each label whether it may be absent, and whether it may be present."""
+
+    confidences = ("top-probability", "mutual-information")
+
+    def true_labels(self, prediction: ClassPrediction, targets: Tensor) -> TrueLabels:
+        true = self.likelihood.labels(targets, prediction.log_probs) == 1
+        examples, labels = true.nonzero().T
+        return TrueLabels(-prediction.log_probs[:, 1][true], examples, labels, prediction.label[true] == 1)
+
+    def _bounds(self, bound: float, class_bounds: Sequence[float], like: Tensor) -> Tensor:
+        return torch.tensor([[bound] * len(class_bounds), class_bounds], dtype=like.dtype, device=like.device)
+
     def columns(self, prediction: ClassPrediction, names: Names) -> dict[str, list[Any]]:
         found = prediction.prediction_set
         return {
             "classes": _names_where(prediction.label, names),
-            **{name: getattr(prediction, name).tolist() for name in ("probs", *UNCERTAINTIES)},
+            **{
+                name: values.tolist() for name, values in present(prediction, "probs", *UNCERTAINTIES).items()
+            },
             **({"possible_classes": _names_where(found[:, 1], names)} if isinstance(found, Tensor) else {}),
         }
 
 
 @dataclass(frozen=True)
 class PixelScorer(ClassScorer):
+    confidences = ("top-probability", "mutual-information")
+    needs_tolerance = True
     likelihood: PixelCategorical
+
+    def confidence(self, name: str, prediction: ClassPrediction) -> Tensor:
+        return (
+            (prediction.confidence if name == "top-probability" else -prediction.epistemic).flatten(1).mean(1)
+        )
 
     def measure(self, prediction: ClassPrediction, targets: Tensor | None) -> PixelMeasures:
         pixels, areas = super().measure(prediction, targets), None
@@ -164,7 +239,7 @@ class PixelScorer(ClassScorer):
         return LabelledDraws(chunks, masks[:, kept])
 
     def columns(self, prediction: ClassPrediction, names: Names) -> dict[str, list[Any]]:
-        maps = {name: getattr(prediction, name) for name in ("confidence", *UNCERTAINTIES)}
+        maps = present(prediction, "confidence", *UNCERTAINTIES)
         if isinstance(found := prediction.prediction_set, Tensor):
             maps["mean_set_size"] = found.sum(1).float()
         return {name: values.flatten(1).mean(1).tolist() for name, values in maps.items()}

@@ -1,7 +1,7 @@
 """What is read off a regression's prediction: its figures, its intervals and its printed form."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from uqconvert.data.targets import Names
 from uqconvert.tasks.base import Scorer
 from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, mean, pixel_sample
-from uqconvert.tasks.prediction import Draws, LabelledDraws, RegressionPrediction
+from uqconvert.tasks.prediction import Draws, LabelledDraws, RegressionPrediction, present
 from uqconvert.tasks.regression.distribution import (
     aligned,
 )
@@ -44,6 +44,8 @@ class RegressionMeasures(Measures):
 @dataclass(frozen=True)
 class RegressionScorer(Scorer[RegressionPrediction]):
     exported = ("mean", "variance")
+    confidences = ("variance", "epistemic")
+    needs_tolerance = True
     likelihood: RegressionLikelihood
 
     def measure(self, prediction: RegressionPrediction, targets: Tensor | None) -> RegressionMeasures:
@@ -63,13 +65,24 @@ class RegressionScorer(Scorer[RegressionPrediction]):
         shares = prediction.epistemic.reshape(prediction.mean.shape[0], self.likelihood.outputs, -1).mean(2)
         return (shares / shares.new_tensor(self.likelihood.target_std or (1.0,)).square()).mean(1)
 
+    def confidence(self, name: str, prediction: RegressionPrediction) -> Tensor:
+        values = getattr(prediction, name)
+        return -values.reshape(values.shape[0], -1).amax(1)
+
+    def wrong(self, prediction: RegressionPrediction, targets: Tensor, tolerance: float | None) -> Tensor:
+        """Whether any of its targets is further off than `tolerance`."""
+        errors = (aligned(targets, prediction.mean) - prediction.mean).abs()
+        return ~(errors.reshape(len(errors), -1).amax(1) <= (tolerance or 0))
+
     def nonconformity(self, prediction: RegressionPrediction, targets: Tensor) -> Tensor:
         scores = (
             (aligned(targets, prediction.mean) - prediction.mean).abs() / prediction.variance.sqrt()
         ).flatten(0)
         return scores[pixel_sample(len(scores), max(len(targets), 1) * PIXELS_KEPT_PER_IMAGE)]
 
-    def prediction_set(self, prediction: RegressionPrediction, bound: float) -> tuple[Tensor, Tensor]:
+    def prediction_set(
+        self, prediction: RegressionPrediction, bound: float, class_bounds: Sequence[float] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The ends of an interval for each target."""
         reach = bound * prediction.variance.sqrt()
         return prediction.mean - reach, prediction.mean + reach
@@ -86,7 +99,7 @@ class RegressionScorer(Scorer[RegressionPrediction]):
     def columns(self, prediction: RegressionPrediction, names: Names) -> dict[str, list[Any]]:
         known = self.likelihood.noise_known
         shown = ("mean", "variance", "aleatoric", "epistemic") if known else ("mean", "epistemic")
-        columns = {name: getattr(prediction, name) for name in shown}
+        columns = present(prediction, *shown)
         if known:
             columns["lower_95"], columns["upper_95"] = prediction.interval(_INTERVAL_LEVEL)
         if prediction.prediction_set is not None:

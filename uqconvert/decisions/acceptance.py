@@ -1,0 +1,101 @@
+"""Accept an answer or defer it, with a bound on the errors among those accepted: Learn-then-Test
+(Angelopoulos et al., 2021), with exact binomial tests in a fixed sequence."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uqconvert.decisions.binomial import binomial_cdf
+from uqconvert.metrics import aurc
+
+# The confidence that is the detector's score, negated.
+FAMILIARITY = "familiarity"
+_THRESHOLDS = 200
+# Another confidence must cut the area under the risk-coverage curve to this share of the first one's.
+_CLEARLY_BETTER = 0.95
+# The walk starts where the tuning data expects the test to pass by this many standard deviations, or this share of the most.
+_SAFE_MARGIN, _SHARE_OF_BEST_MARGIN = 3.0, 0.8
+_RATES_OFFERED = [digits / 10**power for power in (4, 3, 2) for digits in range(10, 100)]
+
+
+@dataclass(frozen=True)
+class AcceptRule:
+    """An answer is accepted if it is not flagged and its `confidence` reaches `threshold`. None accepts nothing."""
+
+    max_error: float
+    assurance: float
+    tolerance: float | None
+    confidence: str
+    threshold: float | None
+
+    def passes(self, confidence: Tensor) -> Tensor:
+        return confidence >= (math.inf if self.threshold is None else self.threshold)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """For each example that is not flagged: a confidence, and whether its answer is wrong."""
+
+    confidence: Tensor
+    wrong: Tensor
+
+    def counts(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
+        """How many each threshold accepts, and how many of those are wrong."""
+        everyone, errors = (each.sort().values for each in (self.confidence, self.confidence[self.wrong]))
+        return len(everyone) - torch.searchsorted(everyone, thresholds), len(errors) - torch.searchsorted(
+            errors, thresholds
+        )
+
+
+def answers_needed(max_error: float, assurance: float) -> int:
+    """The fewest accepted answers that certify this rate, even if none is wrong."""
+    return math.ceil(math.log1p(-assurance) / math.log1p(-max_error))
+
+
+def best_confidence(confidences: Mapping[str, Tensor], wrong: Tensor) -> str:
+    """The one that ranks the errors last. The first is kept unless another is clearly better."""
+    areas = {name: aurc(values, ~wrong) for name, values in confidences.items()}
+    first, best = next(iter(areas)), min(areas, key=areas.__getitem__)
+    return best if areas[best] < _CLEARLY_BETTER * areas[first] else first
+
+
+def certified_threshold(tuning: Answers, unseen: Answers, max_error: float, assurance: float) -> float | None:
+    """The loosest threshold of an unbroken run that the tests on `unseen` pass. Only `tuning` chooses their order."""
+    thresholds, passed = _sequence(tuning, len(unseen.wrong), max_error, assurance), None
+    for threshold, accepted, errors in zip(
+        *(each.tolist() for each in (thresholds, *unseen.counts(thresholds))), strict=True
+    ):
+        if binomial_cdf(errors, accepted, max_error) > 1 - assurance:
+            break
+        passed = threshold
+    return passed
+
+
+def _sequence(tuning: Answers, unseen: int, max_error: float, assurance: float) -> Tensor:
+    """From strict to loose. A start that is too strict would fail for want of examples, and end the walk."""
+    ordered = tuning.confidence.sort(descending=True).values
+    everything = ordered.new_tensor([torch.finfo(ordered.dtype).min])
+    if not len(ordered):
+        return everything
+    thresholds = torch.cat(
+        [ordered[:: math.ceil(len(ordered) / _THRESHOLDS)].unique_consecutive(), everything]
+    )
+    accepted, errors = tuning.counts(thresholds)
+    expected = accepted * unseen / len(ordered)
+    margins = (max_error - (errors + 0.5) / (accepted + 1)) * (
+        expected / (max_error * (1 - max_error))
+    ).sqrt()
+    margins[:-1] = margins[:-1].where(expected[:-1] >= 1.2 * answers_needed(max_error, assurance), -math.inf)
+    enough = min(margins.max().item(), _SHARE_OF_BEST_MARGIN * margins.max().item(), _SAFE_MARGIN)
+    return thresholds[int((margins >= enough).nonzero()[0]) :]
+
+
+def lowest_certifiable(tuning: Answers, unseen: Answers, above: float, assurance: float) -> float | None:
+    """The lowest rate of two digits at which some answers would be accepted."""
+    rates = (rate for rate in _RATES_OFFERED if rate > above)
+    return next(
+        (rate for rate in rates if certified_threshold(tuning, unseen, rate, assurance) is not None), None
+    )

@@ -1,0 +1,225 @@
+"""Set the bounds of the flag, the sets and the accepted answers, on examples that tuned nothing."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.base import Data
+from uqconvert.data.names import listing
+from uqconvert.decisions.acceptance import (
+    FAMILIARITY,
+    AcceptRule,
+    Answers,
+    best_confidence,
+    certified_threshold,
+    lowest_certifiable,
+)
+from uqconvert.decisions.conformal import (
+    class_bounds,
+    classes_short_of,
+    conformal_bound,
+    examples_needed,
+    risk_bound,
+)
+from uqconvert.decisions.flag import Flag
+from uqconvert.decisions.reference import Reference, figures_of, reference_from
+from uqconvert.decisions.thresholds import Thresholds
+from uqconvert.errors import UQError
+from uqconvert.evaluation.scoring import predictions_on
+from uqconvert.fitting.promises import Promises
+from uqconvert.inference.deciding import confidence
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Request, Sampler
+from uqconvert.inference.state import Calibration
+from uqconvert.messages import note, warn
+from uqconvert.tasks.base import Scorer
+from uqconvert.tasks.classes.scorers import ClassScorer, LabelScorer
+from uqconvert.tasks.measures import TrueLabels
+from uqconvert.tasks.prediction import Prediction
+
+
+def fit_bounds(
+    model: Predictor[Sampler],
+    flag: Flag | None,
+    tuning: Data,
+    unseen: Data,
+    promises: Promises,
+    request: Request,
+    progress: bool,
+) -> Calibration:
+    task = model.task
+    # A bound that nothing passes gives the scores, before the real one is known.
+    scoring = Calibration(task, flag=flag and replace(flag, settings=replace(flag.settings, bound=math.inf)))
+
+    def scores_on(data: Data, title: str) -> _Scores:
+        return _Scores.of(
+            task.scorer,
+            predictions_on(model, data, request, None, title * progress, calibration=scoring),
+            promises,
+        )
+
+    scores = scores_on(unseen, "Setting the bounds")
+    thresholds = Thresholds(
+        promises.set_level,
+        false_alarm=promises.false_alarm,
+        samples=request.samples,
+        device=model.device.type,
+    )
+    thresholds = _with_sets(thresholds, scores, promises, model)
+    familiar, bound = torch.ones(scores.examples, dtype=torch.bool), math.inf
+    if flag is not None and promises.false_alarm is not None:
+        ood_scores = scores.column("ood_score")
+        bound = _flag_bound(ood_scores, promises.false_alarm, flag)
+        flag = replace(flag, settings=replace(flag.settings, bound=bound))
+        thresholds = replace(
+            thresholds, ood_bound=conformal_bound(scores.column("uncertainty"), 1 - promises.false_alarm)
+        )
+        # Given the bound, the other examples under it are a fair sample of all that is under it. Its own is not.
+        familiar = (ood_scores <= bound).index_fill(0, (ood_scores == bound).nonzero()[0], False)
+    rule = (
+        None
+        if promises.max_error is None
+        else _accept_rule(scores_on(tuning, "Ranking the answers"), scores, familiar, bound, promises)
+    )
+    reference = dict(reference_from(scores.figures))
+    if flag is not None:
+        reference["is_ood"] = reference["ood_score"] > bound
+    return Calibration(task, thresholds, flag, rule, reference)
+
+
+@dataclass
+class _Scores:
+    """All that the bounds need of some examples, batch by batch."""
+
+    examples: int = 0
+    columns: list[dict[str, Tensor]] = field(default_factory=list)
+    true_labels: list[TrueLabels] = field(default_factory=list)
+    figures: list[Reference] = field(default_factory=list)
+    confidences: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls, scorer: Scorer, batches: Iterable[tuple[Prediction, Tensor | None]], promises: Promises
+    ) -> "_Scores":
+        found = cls()
+        for prediction, targets in batches:
+            assert targets is not None
+            found._add(scorer, prediction, targets, promises)
+        return found
+
+    def _add(self, scorer: Scorer, prediction: Prediction, targets: Tensor, promises: Promises) -> None:
+        columns = {
+            "uncertainty": scorer.uncertainty(prediction),
+            "nonconformity": scorer.nonconformity(prediction, targets),
+        }
+        if promises.max_error is not None:
+            self.confidences = scorer.confidences + (FAMILIARITY,) * (prediction.ood_score is not None)
+            columns |= {f"by {name}": confidence(scorer, name, prediction) for name in self.confidences}
+        if isinstance(scorer, ClassScorer):
+            true = TrueLabels(*(each.cpu() for each in scorer.true_labels(prediction, targets)))  # type: ignore[arg-type]
+            self.true_labels.append(true._replace(example=true.example + self.examples))
+        self.figures.append(figures_of(scorer, prediction, targets, promises.tolerance))
+        self.columns.append({name: values.cpu() for name, values in columns.items()} | dict(self.figures[-1]))
+        self.examples += len(prediction.aleatoric)
+
+    def column(self, name: str) -> Tensor:
+        return torch.cat([each[name] for each in self.columns])
+
+
+def _flag_bound(scores: Tensor, false_alarm: float, flag: Flag) -> float:
+    bound = conformal_bound(scores, 1 - false_alarm)
+    if bound is None or not math.isfinite(bound):
+        raise UQError(
+            "Too few of the validation examples can be read and scored to bound the flag.",
+            "Give more, or pass false_alarm=None.",
+        )
+    if (scores == bound).all():
+        warn(
+            f"The detector '{flag.settings.detector}' gives every validation example the same score, "
+            "so its flag may never be raised. Use detector='auto'."
+        )
+    return bound
+
+
+def _with_sets(
+    thresholds: Thresholds, scores: _Scores, promises: Promises, model: Predictor[Sampler]
+) -> Thresholds:
+    if (level := promises.set_level) is None or (
+        bound := conformal_bound(scores.column("nonconformity"), level)
+    ) is None:
+        return thresholds
+    thresholds = replace(
+        thresholds, set_bound=bound, per_class=promises.per_class, max_missed=promises.max_missed
+    )
+    if not scores.true_labels:
+        return thresholds
+    true, classes = (
+        TrueLabels(*map(torch.cat, zip(*scores.true_labels, strict=True))),
+        model.task.reader.classes,
+    )
+    names = model.class_names or range(classes)
+    bounds: list[float] | None = [bound] * classes
+    if promises.per_class:
+        bounds, pooled = class_bounds(true, classes, level)
+        if pooled:
+            warn(
+                f"A class needs {examples_needed(level)} examples for a bound of its own, among those that set the bounds. "
+                f"These share one, and are covered only as a group: {listing(names[label] for label in pooled)}."
+            )
+    elif promises.max_missed is not None or isinstance(model.task.scorer, LabelScorer):
+        # Most labels are absent, so a bound on all of them together would hardly ever cover one that is present.
+        bounds = (
+            None if (shared := risk_bound(true.score, true.example, level)) is None else [shared] * classes
+        )
+    if bounds is None:
+        warn(
+            f"No prediction sets were fitted: "
+            f"they take {examples_needed(level)} examples with a true label, among those that set the bounds."
+        )
+        return replace(thresholds, set_bound=None)
+    if not promises.per_class and (short := classes_short_of(true, torch.tensor(bounds), level)):
+        shares = listing(f"{names[label]} ({share:.0%})" for label, share in short.items())
+        warn(
+            f"The sets cover {level:.0%} on average, but far less of some classes: {shares}. per_class=True (--per-class) covers each."
+        )
+    return replace(thresholds, class_bounds=None if set(bounds) == {bound} else tuple(bounds))
+
+
+def _accept_rule(
+    tuning: _Scores, unseen: _Scores, familiar: Tensor, bound: float, promises: Promises
+) -> AcceptRule:
+    assert promises.max_error is not None
+    rate, assurance = promises.max_error, promises.assurance
+    kept = tuning.column("ood_score") <= bound if FAMILIARITY in tuning.confidences else slice(None)
+    name = best_confidence(
+        {name: tuning.column(f"by {name}") for name in tuning.confidences}, tuning.column("wrong")
+    )
+    first, second = (
+        Answers(each.column(f"by {name}")[rows], each.column("wrong")[rows])
+        for each, rows in ((tuning, kept), (unseen, familiar))
+    )
+    rule = AcceptRule(
+        rate, assurance, promises.tolerance, name, certified_threshold(first, second, rate, assurance)
+    )
+    if rule.threshold is not None:
+        share = rule.passes(second.confidence).sum().item() / unseen.examples
+        note(
+            f"Answers are ranked by {name}. "
+            f"At {rate:.3g} errors, {share:.0%} of the {unseen.examples} examples that tuned nothing are accepted."
+        )
+        return rule
+    lowest = lowest_certifiable(first, second, rate, assurance)
+    warn(
+        f"No answer will be accepted: these {tuning.examples + unseen.examples} validation examples "
+        f"cannot certify an error rate of {rate:g} "
+        f"with {assurance:.0%} assurance. That takes at least {promises.examples_to_certify} if no answer is wrong, and more the more are. "
+        + (
+            "This data certifies no rate."
+            if lowest is None
+            else f"The lowest rate that this data can certify is {lowest:g}."
+        )
+    )
+    return rule
