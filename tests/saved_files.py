@@ -33,7 +33,8 @@ def figures(model):
     prediction = model.predict(x)
     if model.task.name == "regression":
         return {"mean": prediction.mean.tolist(), "variance": prediction.variance.tolist()}
-    return {name: getattr(prediction, name).tolist() for name in ("probs", "epistemic")}
+    names = ("ood_score", "accepted", "prediction_set") if prediction.epistemic is None else ("epistemic",)
+    return {name: getattr(prediction, name).float().tolist() for name in ("probs", *names)}
 
 
 def models():
@@ -42,6 +43,13 @@ def models():
     x = batch(SHAPE, 80)
     calibrated = uq.convert(filled(small_cnn()), "abnn", example_input=x, views=True, class_names="abcd")
     yield "calibrated", uq.calibrate(calibrated, (x, filled(small_cnn())(x + 0.3 * x.flip(0)).argmax(1)))
+    source = uq.convert(filled(small_cnn()), "source", example_input=x)
+    yield (
+        "source",
+        uq.calibrate(
+            source, (x, filled(small_cnn())(x + 0.3 * x.flip(0)).argmax(1)), max_error=0.5, per_class=True
+        ),
+    )
     yield "joined", uq.convert([filled(small_cnn(), 1), calibrated], "ensemble", example_input=x)
     regression = uq.convert(
         filled(small_cnn()), "mc-dropout", example_input=x, task="regression", head="gaussian"

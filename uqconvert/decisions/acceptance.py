@@ -16,8 +16,8 @@ FAMILIARITY = "familiarity"
 _THRESHOLDS = 200
 # Another confidence must cut the area under the risk-coverage curve to this share of the first one's.
 _CLEARLY_BETTER = 0.95
-# The walk starts where the tuning data expects the test to pass by this many standard deviations, or this share of the most.
-_SAFE_MARGIN, _SHARE_OF_BEST_MARGIN = 3.0, 0.8
+# The walk starts at the strictest threshold that the tuning data expects to pass by this share of the widest margin.
+_SHARE_OF_BEST_MARGIN = 0.8
 _RATES_OFFERED = [digits / 10**power for power in (4, 3, 2) for digits in range(10, 100)]
 
 
@@ -89,7 +89,7 @@ def _sequence(tuning: Answers, unseen: int, max_error: float, assurance: float) 
         expected / (max_error * (1 - max_error))
     ).sqrt()
     margins[:-1] = margins[:-1].where(expected[:-1] >= 1.2 * answers_needed(max_error, assurance), -math.inf)
-    enough = min(margins.max().item(), _SHARE_OF_BEST_MARGIN * margins.max().item(), _SAFE_MARGIN)
+    enough = min(margins.max().item(), _SHARE_OF_BEST_MARGIN * margins.max().item())
     return thresholds[int((margins >= enough).nonzero()[0]) :]
 
 
