@@ -10,6 +10,7 @@ from uqconvert.decisions.detectors.base import State
 _KNOTS = 12
 # The tail is the top tenth of the reference scores, or more of them where that would be too few.
 _TAIL, _FEWEST_IN_TAIL = 0.1, 10
+_SCORES_FOR_HALF_TRUST = 20
 
 
 def fit_p_values(reference: Tensor) -> State:
@@ -24,10 +25,19 @@ def fit_p_values(reference: Tensor) -> State:
     # Scores that differ by rounding alone count as tied, and a tie adds nothing.
     rounding = 1e-5 * knots.abs().max()
     slopes = torch.where(knots.diff() > rounding, levels.diff() / knots.diff(), 0.0)
-    excess = (reference - knots[-1])[reference > knots[-1] + rounding]
-    # The median ignores a few outliers among the familiar data.
-    scale = excess.quantile(0.5) / math.log(2) if len(excess) else 0.1 * knots[-1].abs().clamp_min(1)
+    scale = _tail_scale(reference, knots[-1], rounding)
     return {"knots": knots.float(), "slopes": torch.cat([slopes, 1 / scale[None]]).float()}
+
+
+def _tail_scale(reference: Tensor, start: Tensor, rounding: Tensor) -> Tensor:
+    """The mean of the exponential tail. A few scores give a noisy one, so it leans on the whole upper half."""
+    excess = (reference - start)[reference > start + rounding]
+    if not len(excess):
+        return 0.1 * start.abs().clamp_min(1)
+    # The median ignores a few outliers among the familiar data.
+    own, middle = excess.quantile(0.5) / math.log(2), reference.quantile(0.5)
+    trust = len(excess) / (len(excess) + _SCORES_FOR_HALF_TRUST)
+    return own**trust * (reference - middle)[reference > middle].mean() ** (1 - trust)
 
 
 def minus_log_p(state: State, scores: Tensor) -> Tensor:
