@@ -1,19 +1,15 @@
 """One self-contained HTML page. The template escapes all text, and the plots are pictures."""
 
-import base64
-import io
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from uqconvert.atomic import replacing
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.results import Ranking, Result, read_result
 from uqconvert.model import UncertainModel
 from uqconvert.report import plots, require_extra
 from uqconvert.report.gallery import most_uncertain
+from uqconvert.report.rendering import write_page
 from uqconvert.report.tables import tables_of, verdict_of
 
 
@@ -25,15 +21,13 @@ def write_report(
 ) -> None:
     """`result` is from `evaluate` or `compare`. With `model` and `data`, the most uncertain inputs are shown."""
     require_extra()
-    import jinja2
-
     found = read_result(result)
     cards, searched = (
         ([], 0) if model is None or data is None else most_uncertain(model, open_for(model, data, "test"))
     )
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    environment.filters["uri"] = lambda picture: _uri(lambda file: picture.save(file, "PNG"))
-    page = environment.get_template("page.html").render(
+    write_page(
+        "page.html",
+        path,
         verdict=verdict_of(found),
         tables=tables_of(found),
         baselines=[row.name for row in found.rows if row.is_baseline],
@@ -41,11 +35,9 @@ def write_report(
         cards=cards,
         searched=searched,
     )
-    with replacing(Path(path)) as temporary:
-        temporary.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _figures(result: Result) -> Iterator[tuple[str, str]]:
+def _figures(result: Result) -> Iterator[tuple[str, Any]]:
     rows = result.rows
     has_classes = rows[0].curves.reliability is not None
     shown = [
@@ -57,9 +49,4 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
     ]
     for caption, plot, applies in shown:
         if applies:
-            yield caption, _uri(partial(plot(result).savefig, format="png", dpi=130))
-
-
-def _uri(write: Callable[[io.BytesIO], Any]) -> str:
-    write(file := io.BytesIO())
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+            yield caption, plot(result)
