@@ -153,7 +153,7 @@ class _Contest:
     ) -> "_Contest":
         data = None if train is None else learn_schema(source, train, target=target)
         halves = require_labels(learn_schema(source, val, "val", target), "Comparing").hold_out(0.5, seed=0)
-        others = {name: open_unlabelled(source, each) for name, each in ood.items()}
+        others = {name: open_unlabelled(source, each, name) for name, each in ood.items()}
         return cls(source, data, *halves, others, views and has_views(source.probe_inputs()), max_cost)
 
     @property

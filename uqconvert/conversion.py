@@ -9,14 +9,17 @@ import torch
 from torch import nn
 
 from uqconvert.architectures import data_config, describe_network, known_class_names
+from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing, resolve_preprocessing
 from uqconvert.data.targets import Masks
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.copying import unwrapped, working_copy
+from uqconvert.graph.endings import reach_logits
 from uqconvert.graph.examples import guess_example
+from uqconvert.graph.frozen import frozen_names, is_wholly_frozen, settle_frozen
 from uqconvert.graph.heads import resize_head
 from uqconvert.graph.inputs import Inputs, main_output
-from uqconvert.graph.plan import Edit, Plan, Skip
+from uqconvert.graph.plan import Edit, Ending, Plan, Skip
 from uqconvert.graph.regions import region
 from uqconvert.graph.rewriting import first_weight, module_at
 from uqconvert.graph.survey import Survey, survey
@@ -30,7 +33,8 @@ from uqconvert.methods.shared.composite import CompositeMethod, Composition
 from uqconvert.model import UncertainModel
 from uqconvert.options import check_names, check_range, options_of
 from uqconvert.tasks import Task, task_class
-from uqconvert.verification import check_conversion, check_source
+from uqconvert.tasks.classes import ClassTask
+from uqconvert.verification import check_conversion, check_ending, check_source
 
 
 def convert(
@@ -69,16 +73,26 @@ def convert(
                 f"{method.name} converts one network that has not been converted.",
                 "Pass the source; or use ensemble, which joins several.",
             )
-        found, resolved = survey_source(sources[0], example_input, preprocessing)
+        copy, example, resolved = _copy_and_example(sources[0], example_input, preprocessing)
         likelihood = task_class(task or "classification")(**task_options)
+        settle_frozen(copy, method.train_frozen)
+        ending = reach_logits(copy, example) if isinstance(likelihood, ClassTask) else None
+        found = survey(copy, example)
         return _converted(
-            unwrapped(sources[0]), found, method, likelihood, resolved, class_names, num_classes
+            unwrapped(sources[0]), found, ending, method, likelihood, resolved, class_names, num_classes
         )
 
 
 def survey_source(
     source: nn.Module, example_input: Any, preprocessing: Any
 ) -> tuple[Survey, Preprocessing | None]:
+    net, example, resolved = _copy_and_example(source, example_input, preprocessing)
+    return survey(net, example), resolved
+
+
+def _copy_and_example(
+    source: nn.Module, example_input: Any, preprocessing: Any
+) -> tuple[nn.Module, Inputs, Preprocessing | None]:
     net = working_copy(source)
     resolved = resolve_preprocessing(preprocessing, data_config(unwrapped(source)))
     if example_input is not None:
@@ -88,7 +102,7 @@ def survey_source(
     else:
         example = guess_example(net)
     weight = first_weight(net)
-    return survey(net, example.to(weight.device, weight.dtype)), resolved
+    return net, example.to(weight.device, weight.dtype), resolved
 
 
 def _split_options(method: str | Method, task: str, options: dict[str, Any]) -> tuple[Method, dict[str, Any]]:
@@ -103,6 +117,7 @@ def _split_options(method: str | Method, task: str, options: dict[str, Any]) -> 
 def _converted(
     source: nn.Module,
     found: Survey,
+    ending: Ending | None,
     method: Method,
     task: Task,
     preprocessing: Preprocessing | None,
@@ -110,11 +125,12 @@ def _converted(
     num_classes: int | None,
 ) -> UncertainModel:
     found, task, head = _with_head(found, task, num_classes)
+    check_ending(found, ending, task)
     names = _class_names(class_names, None if num_classes else known_class_names(source), task)
     origin = _origin(source, found, task, holds_source=num_classes is None)
     if isinstance(task.reader, Masks) and isinstance(preprocessing, ImagePreprocessing):
         preprocessing = preprocessing.uncropped()
-    plan = _plan(method, found, head)
+    plan = _plan(method, found, head, ending)
     sampler = build_sampler(method, Setup(found.net, plan, task, found.example))
     plan = replace(plan, added_parameters=_count(sampler) - plan.source_parameters)
     state = State(task, Schema(preprocessing, names), Fit(untrained_head=num_classes is not None))
@@ -128,12 +144,15 @@ def build_sampler(method: Method, setup: Setup) -> Sampler:
     setup.net.requires_grad_(False)
     if setup.plan.head is not None:
         module_at(setup.net, setup.plan.head.path).requires_grad_(True)
-    return method.build(setup).eval()
+    frozen, sampler = setup.frozen(), method.build(setup)
+    for tensor in frozen:
+        tensor.requires_grad_(False)
+    return sampler.eval()
 
 
 def _composed(method: CompositeMethod, composition: Composition, example_input: Any) -> UncertainModel:
     first, parts = composition.parts[0], composition.parts
-    plan = replace(composition.plan, method=method.name)
+    plan = replace(composition.plan, method=method.name, ending=first.plan.ending)
     if not method.views and any(part.method.views for part in parts):
         method = replace(method, views=True)
         plan = replace(plan, notes=(*plan.notes, "A model that it is made of uses views, so all of it does."))
@@ -156,7 +175,7 @@ def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Surv
         edit = _head_edit(found, "a new head", num_classes)
         resize_head(found.net, edit)
         found = _resurveyed(found, num_classes)
-    check_source(found, task)
+    check_source(found)
     task = task.for_output(found.output)
     if wider := task.wider_head:
         edit = _head_edit(found, "a wider head", wider.width)
@@ -218,18 +237,21 @@ def _origin(source: nn.Module, found: Survey, task: Task, holds_source: bool) ->
     return Origin(describe_network(source), probe, output, structured)
 
 
-def _plan(method: Method, found: Survey, head: Edit | None) -> Plan:
+def _plan(method: Method, found: Survey, head: Edit | None, ending: Ending | None) -> Plan:
     chosen = region(found, method.first_module(found), method.include, method.exclude)
     plan = method.plan(found, chosen)
+    frozen = frozen_names(found.net)
     if not plan.edits:
         raise UQError(
             f"{method.name} would change nothing in the chosen part of this network.",
-            "Widen start and include, or use mc-dropout, which fits any network.",
+            "Widen start and include, or use mc-dropout, which fits any network."
+            + bool(frozen)
+            * " The source's frozen weights are left out, unless you pass --train-frozen (train_frozen=True).",
         )
     owners = {
         path
         for path, module in found.net.named_modules()
-        if [*module.parameters(False), *module.buffers(False)]
+        if [*module.parameters(False), *module.buffers(False)] and not is_wholly_frozen(module)
     }
     in_region = [
         site.path for site in found.sites if site.call is None and site.use != "unused" and site in chosen
@@ -241,8 +263,23 @@ def _plan(method: Method, found: Survey, head: Edit | None) -> Plan:
         region=tuple(path for path in in_region if path in owners),
         leaves=tuple(Skip(path, reason) for path, reason in found.trace.opaque.items()),
         head=head,
+        notes=(*plan.notes, *_other_outputs(found, ending)),
+        ending=ending,
+        frozen=frozen,
         source_parameters=_count(found.net),
     )
+
+
+def _other_outputs(found: Survey, ending: Ending | None) -> list[str]:
+    """A note on what the network returns beside its prediction."""
+    keys = [key for key in found.other_outputs if ending is None or key not in dict(ending.beside)]
+    if not keys:
+        return []
+    layers = [s.path for s in found.layers("linear", "conv") if s.use == "unused" and s.output_shape]
+    heads = f" A second head is left unconverted: {listing(layers)}." if layers else ""
+    return [
+        f"Only the main output gets uncertainty. The others ({listing(map(repr, keys))}) get none.{heads}"
+    ]
 
 
 def _count(module: nn.Module) -> int:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
+from uqconvert.graph.frozen import start_for_trainable
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import updates_statistics
 from uqconvert.graph.plan import Plan, Skip
 from uqconvert.graph.regions import Region
-from uqconvert.graph.rewriting import module_at
+from uqconvert.graph.rewriting import module_at, tensor_at
 from uqconvert.graph.survey import Site, Survey
 from uqconvert.inference.predictor import HOW_TO_FIT, Predictor
 from uqconvert.inference.sampler import Sampler
@@ -44,9 +45,14 @@ class Setup:
         return [module for module in self.region() if updates_statistics(module)]
 
     def train_region(self) -> None:
+        """All but the weights that the source had frozen."""
+        frozen = self.frozen()
         for module in self.region():
             for parameter in module.parameters(recurse=False):
-                parameter.requires_grad_(parameter.is_floating_point())
+                parameter.requires_grad_(parameter.is_floating_point() and parameter not in frozen)
+
+    def frozen(self) -> set[Tensor]:
+        return {tensor_at(self.net, name) for name in self.plan.frozen}
 
 
 class Handle:
@@ -75,12 +81,15 @@ class Method(ABC, Generic[S]):
     recipe: ClassVar[Recipe] = Recipe()
     how_to_fit: ClassVar[str] = HOW_TO_FIT
     needs_registering: ClassVar[bool] = False
+    # Whether its draws differ in the source's own weights, so that it has only the trainable ones to work on.
+    varies_weights: ClassVar[bool] = False
 
     start: str | None = option(
         None, "Convert from this module on, in execution order; or all, last (stage) or head."
     )
     include: tuple[str, ...] = option((), "Convert only the modules whose paths match this glob.")
     exclude: tuple[str, ...] = option((), "Leave the modules whose paths match this glob as they are.")
+    train_frozen: bool = option(False, "Treat the weights that the source has frozen like all others.")
 
     views: bool = option(False, "Give each draw its own view of the image: a flip, a small shift.")
 
@@ -93,7 +102,9 @@ class Method(ABC, Generic[S]):
         check_options(self)
 
     def first_module(self, survey: Survey) -> str:
-        return self.start or ("all" if self.include else self.default_start)
+        if self.start or self.include:
+            return self.start or "all"
+        return start_for_trainable(survey, self.default_start) if self.varies_weights else self.default_start
 
     @abstractmethod
     def plan(self, survey: Survey, region: Region) -> Plan:

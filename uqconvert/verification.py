@@ -1,10 +1,14 @@
 """The checks that end a conversion. A model that fails one is never returned."""
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
+from uqconvert.data.targets import LabelSets
 from uqconvert.errors import UQError, brief
+from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.plan import Ending
+from uqconvert.graph.rewriting import module_at, substituted
 from uqconvert.graph.survey import Survey
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.noise import NoiseLayer
@@ -13,26 +17,10 @@ from uqconvert.model import UncertainModel
 from uqconvert.tasks import Task
 from uqconvert.tasks.classes import ClassTask
 
-_SQUASHING = {"softmax", "softmax2d", "sigmoid", "sigmoid_", "expit"}
-_RESHAPING = {
-    "squeeze",
-    "unsqueeze",
-    "view",
-    "reshape",
-    "flatten",
-    "getitem",
-    "contiguous",
-    "permute",
-    "transpose",
-    "interpolate",
-    "upsample",
-    "identity",
-    "float",
-    "to",
-}
+_EXAGGERATION = 100.0
 
 
-def check_source(found: Survey, task: Task) -> None:
+def check_source(found: Survey) -> None:
     output = found.output
     if output.ndim == 0 or len(output) != found.example.batch_size or not output.is_floating_point():
         raise UQError(
@@ -44,18 +32,7 @@ def check_source(found: Survey, task: Task) -> None:
             "The source's output is not finite.",
             "Check its weights, and pass a real batch as example_input=.",
         )
-    if isinstance(task, ClassTask) and _ends_in_probabilities(found):
-        raise UQError(
-            "The network returns probabilities, and a second softmax on them would be wrong.",
-            "Remove its final softmax or sigmoid, so that it returns logits.",
-        )
     _warn_if_head_is_passed_over(found)
-
-
-def _name_of(found: Survey, node: fx.Node) -> str:
-    module = found.trace.module(node)
-    name = getattr(node.target, "__name__", node.target) if module is None else type(module).__name__
-    return str(name).lower()
 
 
 def _warn_if_head_is_passed_over(found: Survey) -> None:
@@ -73,16 +50,56 @@ def _warn_if_head_is_passed_over(found: Survey) -> None:
         )
 
 
-def _ends_in_probabilities(found: Survey) -> bool:
-    node = list(found.trace.graph.nodes)[-1]
-    while node.all_input_nodes and (node.op == "output" or _name_of(found, node) in _RESHAPING):
-        node = node.all_input_nodes[0]
-    if _name_of(found, node) in _SQUASHING:
-        return True
-    output = found.output
-    return (
-        output.ndim > 1 and bool(output.min() >= 0) and bool(((output.float().sum(1) - 1).abs() < 1e-5).all())
-    )
+def check_ending(found: Survey, ending: Ending | None, task: Task) -> None:
+    """The task must put back the very function that was taken off, and must not add a second one."""
+    if not isinstance(task, ClassTask):
+        return
+    independent = task.outputs == 1 or isinstance(task.reader, LabelSets)
+    if ending is not None and ending.form != "logits" and ("sigmoid" in ending.form) != independent:
+        other = "'classification'" if independent else "'multilabel'"
+        raise UQError(
+            f"The network ends in a {ending.form}, and the {task.name} task would put a "
+            f"{'sigmoid' if independent else 'softmax'} in its place.",
+            f"Set task (--task) to {other}, or remove the {ending.form} if the task is right.",
+        )
+    output = found.output.float()
+    if _are_probabilities(output) and (_sums_to_one(output) or _stays_bounded(found)):
+        raise UQError(
+            "The network returns probabilities, or values that look like them, and its logits cannot be reached. "
+            "A second softmax or sigmoid on them would be wrong.",
+            "Let it return logits: remove its last softmax or sigmoid and what follows, or take the log of "
+            "class probabilities, or the torch.logit of independent ones.",
+        )
+    if not independent and output.logsumexp(1).abs().max() < 1e-5:
+        warn(
+            "The network returns log-probabilities, and its logits cannot be reached, so the energy score "
+            "means nothing. The other figures hold. For the energy, let it return logits."
+        )
+
+
+def _are_probabilities(output: Tensor) -> bool:
+    return bool(((output >= 0) & (output <= 1)).all())
+
+
+@torch.no_grad()
+def _stays_bounded(found: Survey) -> bool:
+    """Logits may lie between 0 and 1 by chance, but they do not stay there when the last layer is changed."""
+    head = found.head()
+    if head is None:
+        return False
+    net, outputs = scratch_copy(found.net), []
+    layer = module_at(net, head.path)
+    for factor in (_EXAGGERATION, -_EXAGGERATION):
+        changed = [(layer, name, factor * (p + 0.01)) for name, p in layer.named_parameters(recurse=False)]
+        with substituted(changed):
+            # A sigmoid that is written out may overflow.
+            outputs.append(found.example.call(net).nan_to_num(0.5, 2, 2))
+    # If nothing moves, as behind a dead layer, nothing is known.
+    return all(map(_are_probabilities, outputs)) and not torch.equal(*outputs)
+
+
+def _sums_to_one(output: Tensor) -> bool:
+    return output.ndim > 1 and bool(((output.float().sum(1) - 1).abs() < 1e-5).all())
 
 
 @torch.no_grad()

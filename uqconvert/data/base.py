@@ -21,12 +21,13 @@ MEMORY_BYTES = 2**30
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What the model expects. `target` names a table's target columns."""
+    """What the model expects. `target` names a table's target columns, and `name` is the data's in messages."""
 
     reader: TargetReader
     preprocessing: Preprocessing | None
     class_names: tuple[str, ...] | None
     target: tuple[str, ...] = ()
+    name: str = "the data"
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def map_classes(
     names = tuple(saved) if saved is not None else _choose_order([found, *wider], count, source)
     index = _match(found, names)
     unknown = sorted(set(found) - index.keys())
-    if unknown and not index and _are_indices(found, count) and not _are_numbers(names):
+    if unknown and not index and _are_indices(found, count) and not are_numbers(names):
         note(f"The classes of {source} are numbers, and were taken as the model's output indices.")
         return names, {name: int(name) for name in found}
     if unknown:
@@ -92,7 +92,7 @@ def _choose_order(candidates: list[Collection[str]], count: int, source: object)
         return imagenet_class_names()
     fitting = next((names for names in candidates if len(names) == count), None)
     if fitting is not None:
-        numeric = _are_numbers(fitting)
+        numeric = are_numbers(fitting)
         names = tuple(sorted(fitting, key=int) if numeric else sorted(fitting))
     elif _are_indices(found, count):
         numeric, names = True, tuple(map(str, range(count)))
@@ -123,7 +123,7 @@ def _match(found: Collection[str], names: Sequence[str]) -> dict[str, int]:
 
 
 def _key(name: str) -> str:
-    return str(int(name)) if _are_numbers([name]) else plain(name)
+    return str(int(name)) if are_numbers([name]) else plain(name)
 
 
 def _imagenet_names_for(names: Sequence[str]) -> tuple[str, ...]:
@@ -148,10 +148,10 @@ def _are_imagenet_ids(found: Collection[str]) -> bool:
     return {name.split()[0] for name in imagenet_class_names()}.issuperset(found)
 
 
-def _are_numbers(names: Collection[str]) -> bool:
+def are_numbers(names: Collection[str]) -> bool:
     return all(re.fullmatch(r"[+-]?[0-9]{1,18}", name) for name in names)
 
 
 def _are_indices(found: Collection[str], count: int) -> bool:
     """Numbers that cover most of the outputs. A few, against a large head, belong to another task."""
-    return _are_numbers(found) and all(0 <= int(name) < count for name in found) and 2 * len(found) > count
+    return are_numbers(found) and all(0 <= int(name) < count for name in found) and 2 * len(found) > count

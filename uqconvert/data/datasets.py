@@ -28,6 +28,7 @@ from uqconvert.data.base import (
     held_out,
     no_examples,
 )
+from uqconvert.data.finite import NotFinite, require_finite
 from uqconvert.data.image_data import image_preprocessing, resize_mask
 from uqconvert.data.tensors import map_tensors, tensors_in, to_tensors
 from uqconvert.errors import UQError, brief
@@ -35,6 +36,7 @@ from uqconvert.messages import warn
 
 Collate = Callable[[list[Any]], Batch]
 _LABEL_KEYS = ("labels", "label")
+_SEARCH_BATCH = 64
 
 
 class DatasetData(IndexedData):
@@ -43,7 +45,7 @@ class DatasetData(IndexedData):
     def __init__(self, dataset: Any, spec: DataSpec, loader: DataLoader | None = None) -> None:
         if len(dataset) == 0:
             raise no_examples()
-        self._dataset, self._loader = dataset, loader
+        self._dataset, self._loader, self._name = dataset, loader, spec.name
         self._collate: Collate = (
             partial(_collate, spec) if loader is None else partial(_via, loader.collate_fn)
         )
@@ -65,9 +67,14 @@ class DatasetData(IndexedData):
         generator = torch.Generator().manual_seed(how.seed)
         own = [rows[how.own(len(rows))] for rows in self._batch_rows(how, generator)]
         batches: Any = _SeededBatches(self._dataset, self._collate, own, how.seed + (how.part << 32))
-        if not how.workers:
-            return (batches[number] for number in range(len(batches)))
-        return iter(DataLoader(batches, None, num_workers=how.workers, collate_fn=tuple, generator=generator))
+        read: Iterable[Batch] = (
+            DataLoader(batches, None, num_workers=how.workers, collate_fn=tuple, generator=generator)
+            if how.workers
+            else (batches[number] for number in range(len(batches)))
+        )
+        for batch, rows in zip(read, own, strict=True):
+            require_finite(batch, rows, self._name)
+            yield batch
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,14 @@ class _StreamedData(Data):
     def hold_out(self, fraction: float, seed: int) -> tuple[Data, Data]:
         return self._indexed.hold_out(fraction, seed)
 
+    def _finite(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        seen = 0
+        for batch in batches:
+            rows = next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
+            require_finite(batch, range(seen, seen + rows), self._spec.name)
+            seen += rows
+            yield batch
+
     @cached_property
     def _indexed(self) -> IndexedData:
         examples: list[Batch] = []
@@ -130,7 +145,7 @@ class IterableData(_StreamedData):
         return None if self.size is None else count_batches(self.size, batch_size)
 
     def _read(self, how: Pass) -> Iterator[Batch]:
-        return _seeded_steps(lambda: self._collated(how.batch_size), how)
+        return _seeded_steps(lambda: self._finite(self._collated(how.batch_size)), how)
 
     def _collated(self, batch_size: int) -> Iterator[Batch]:
         stream = iter(self._source)
@@ -160,20 +175,32 @@ class BatchedData(_StreamedData):
         if len({tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}) < 2:
             return super().hold_out(fraction, seed)
         # Batches that were padded to different lengths cannot be mixed, so they are held out whole.
-        held = held_out(len(batches), fraction, seed).tolist()
+        held, batches = held_out(len(batches), fraction, seed).tolist(), list(self._finite(batches))
         rest = [batch for batch, is_held in zip(batches, held, strict=True) if not is_held]
         return BatchedData(rest, self._spec), BatchedData(list(compress(batches, held)), self._spec)
 
     def _read(self, how: Pass) -> Iterator[Batch]:
-        return _seeded_steps(lambda: map(_as_batch, self._source), how)
+        return _seeded_steps(lambda: self._finite(map(_as_batch, self._source)), how)
 
 
 class LoaderData(BatchedData):
     """A DataLoader that batches a map-style Dataset."""
 
     def __init__(self, loader: DataLoader, spec: DataSpec) -> None:
-        super().__init__(loader, spec)
         self._loader = loader
+        super().__init__(loader, spec)
+
+    def _finite(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        try:
+            yield from super()._finite(batches)
+        except NotFinite as error:
+            # The loader may shuffle, so the example is looked for in the order of its dataset.
+            in_order = DataLoader(self._loader.dataset, _SEARCH_BATCH, collate_fn=self._loader.collate_fn)
+            data = DatasetData(in_order.dataset, self._spec, in_order).take(self._rows)
+            for _ in data.batches(_SEARCH_BATCH):
+                pass
+            remedy = "The dataset gave no such value when it was read again, so check its random transforms."
+            raise NotFinite(error.cause, remedy) from error
 
     @cached_property
     def size(self) -> int:

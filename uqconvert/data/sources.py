@@ -14,6 +14,7 @@ from uqconvert.data.base import Batch, Data, DataSpec, no_examples
 from uqconvert.data.classes import imagenet_class_names, read_class_names
 from uqconvert.data.datasets import BatchedData, DatasetData, IterableData, inputs_and_target, loader_data
 from uqconvert.data.files import has_split, open_path, open_table
+from uqconvert.data.finite import NotFinite, require_values
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images
 from uqconvert.data.tables import frame_table
@@ -50,6 +51,7 @@ def open_data(data: Any, spec: DataSpec, split: str = "train") -> Data:
 
 def _open_tensors(data: Any, spec: DataSpec) -> Data:
     inputs, targets = to_tensors(inputs_and_target(data))
+    require_values(*tensors_in(targets))
     return TensorData(inputs, None if targets is None else spec.reader.checked(targets), spec)
 
 
@@ -90,7 +92,11 @@ def _open_dataset(data: Any, spec: DataSpec) -> Data:
     if type(data) is TensorDataset:
         return TensorData(*inputs_and_target(data.tensors), spec)
     if type(data) is Subset and type(data.dataset) is TensorDataset:
-        return _open_dataset(data.dataset, spec).take(data.indices)
+        try:
+            return _open_dataset(data.dataset, spec).take(data.indices)
+        except NotFinite:
+            # The subset may leave that example out, and it counts its own.
+            return DatasetData(data, spec)
     if not isinstance(data, IterableDataset) and hasattr(data, "__getitem__") and hasattr(data, "__len__"):
         return DatasetData(data, spec)
     if isinstance(data, Iterator) and not isinstance(data, IterableDataset):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uqconvert.data.base import Batch, DataSpec, IndexedData, Pass
+from uqconvert.data.finite import require_finite
 from uqconvert.errors import UQError, brief
 
 
@@ -16,6 +17,7 @@ class TensorData(IndexedData):
         lengths = [len(tensor) if tensor.ndim else 0 for tensor in tensors_in((inputs, targets))]
         if len(set(lengths)) != 1:
             raise UQError(f"The tensors hold {lengths} examples.", "Give them the same first dimension.")
+        require_finite((inputs, targets), range(lengths[0]), spec.name)
         super().__init__(spec, targets is not None, lengths[0], targets)
         self._tensors = (inputs, targets)
 

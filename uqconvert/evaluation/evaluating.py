@@ -37,7 +37,7 @@ def evaluate(
     test = require_labels(
         open_with_anomalies(model, data) if anomalies else open_for(model, data, "test"), "Evaluation"
     )
-    others = {name: open_unlabelled(model, each) for name, each in (ood or {}).items()}
+    others = {name: open_unlabelled(model, each, name) for name, each in (ood or {}).items()}
     own = score(model, test, others, anomalies, model.request(samples, seed), precision, "Scoring" * progress)
     beside: dict[str, Any] = {}
     if (original := model.source_model(source)) is not None:

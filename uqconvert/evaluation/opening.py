@@ -1,27 +1,46 @@
 """Open data the way that a converted model reads it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images
 from uqconvert.data.names import plain
 from uqconvert.data.preprocessing import TablePreprocessing
 from uqconvert.data.sources import Data, DataSpec, open_data
 from uqconvert.errors import UQError
+from uqconvert.evaluation.class_order import text_order_if_it_fits
+from uqconvert.inference.mismatch import is_like, require_fitting
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 
 Columns = str | Sequence[str]
+_NAMES = {"train": "the training data", "val": "the validation data", "test": "the test data"}
 
 
-def open_for(model: Predictor[Sampler], data: Any, split: str = "train", target: Columns = ()) -> Data:
-    return open_data(
-        data,
-        DataSpec(model.task.reader, model.preprocessing, model.class_names, target_columns(model, target)),
-        split,
-    )
+def open_for(
+    model: Predictor[Sampler], data: Any, split: str = "train", target: Columns = (), name: str = ""
+) -> Data:
+    """`name` is the data's in messages."""
+    columns, name = target_columns(model, target), name or _NAMES.get(split, "the data")
+    spec = DataSpec(model.task.reader, model.preprocessing, model.class_names, columns, name)
+    opened = open_data(data, spec, split)
+    if opened is not data and not isinstance(opened, ImageData):
+        _try_first_batch(model, opened)
+    if isinstance(data, str | PathLike) and Path(data).expanduser().is_dir() and opened.labelled:
+        names = text_order_if_it_fits(model, opened)
+        return opened if names is None else open_data(data, replace(spec, class_names=names), split)
+    return opened
+
+
+def _try_first_batch(model: Predictor[Sampler], data: Data) -> None:
+    """Data of another type or width is refused before any work is done on it."""
+    inputs = model.inputs(next(iter(data.batches(2)))[0])
+    if not is_like(inputs, model.probe_inputs()):
+        require_fitting(model, inputs)
 
 
 def target_columns(model: Predictor[Sampler], target: Columns) -> tuple[str, ...]:
@@ -32,7 +51,7 @@ def target_columns(model: Predictor[Sampler], target: Columns) -> tuple[str, ...
     return names or getattr(model.preprocessing, "targets", ()) or model.schema.target
 
 
-def open_unlabelled(model: Predictor[Sampler], data: Any) -> Data:
+def open_unlabelled(model: Predictor[Sampler], data: Any, name: str = "") -> Data:
     """For unfamiliar inputs, whose folders name no class of the model's, and whose tables need no target."""
     if isinstance(table := model.preprocessing, TablePreprocessing) and (
         isinstance(data, str | PathLike) or hasattr(data, "columns")
@@ -41,7 +60,9 @@ def open_unlabelled(model: Predictor[Sampler], data: Any) -> Data:
     if isinstance(data, str | PathLike) and Path(data).is_dir():
         images = Path(data) / "images"
         data = find_images([images if images.is_dir() else Path(data)])
-    return open_for(model, data, "test")
+    return open_for(
+        model, data, "test", name=f"the unfamiliar data {name!r}" if name else "the unfamiliar data"
+    )
 
 
 def require_labels(data: Data, purpose: str) -> Data:

@@ -14,6 +14,7 @@ from uqconvert.data.base import Data, IndexedData
 from uqconvert.data.targets import Masks
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
+from uqconvert.inference.mismatch import explaining
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Request, Sampler
 from uqconvert.inference.state import Calibration
@@ -66,16 +67,17 @@ def draws_on(
     """For each batch, its stream of draws and its targets."""
     chosen = request or model.request()
 
-    def stream(draws: Iterator[Draws]) -> Iterator[Draws]:
+    def stream(inputs: Inputs) -> Iterator[Draws]:
+        draws = model.draws(inputs, chosen)
         while True:
-            with inferring(model, chosen, precision):
+            with explaining(model, inputs), inferring(model, chosen, precision):
                 chunk = next(draws, None)
             if chunk is None:
                 return
             yield chunk
 
     for inputs, targets in batches_of(model, data, title, shuffle, every):
-        yield stream(model.draws(inputs, chosen)), targets
+        yield stream(inputs), targets
 
 
 def predictions_on(
@@ -95,7 +97,7 @@ def predictions_on(
         calibration or model.calibration or Calibration(model.task),
     )
     for inputs, targets in batches_of(model, data, title, every=every):
-        with inferring(model, request, precision):
+        with explaining(model, inputs), inferring(model, request, precision):
             prediction = model.prediction(inputs, request, calibration, maps)
         yield prediction, targets
 

@@ -18,6 +18,8 @@ from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
 from uqconvert.exporting.capturing import DECISIONS, captured, named_outputs, portable_copy
 from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.rewriting import first_weight
+from uqconvert.inference.mismatch import on_device
 from uqconvert.inference.sampler import Request
 from uqconvert.messages import note
 from uqconvert.model import UncertainModel
@@ -53,8 +55,10 @@ def export(
         raise UQError("Only a converted model can be exported.", "Pass what uq.convert or uq.load returns.")
     model.require_spread()
     model = portable_copy(model)
-    example = model.probe_inputs() if example_input is None else Inputs.of(example_input)
-    example = example.to(model.device, model.dtype).map(Tensor.detach).resized(2)
+    example = on_device(model.probe_inputs() if example_input is None else example_input, first_weight(model))
+    if not example.batch_size:
+        raise UQError("example_input is an empty batch.", "Pass at least one input.")
+    example = example.map(Tensor.detach).resized(2)
     expected = named_outputs(
         model.predict(example, samples, seed), model.task.scorer.exported + DECISIONS * decisions
     )

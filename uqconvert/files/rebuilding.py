@@ -14,6 +14,7 @@ from uqconvert.errors import UQError, brief
 from uqconvert.files.manifest import Contents, Manifest, damaged, not_understood
 from uqconvert.graph.copying import made_plain, working_copy
 from uqconvert.graph.heads import resize_head
+from uqconvert.graph.logits import return_logits
 from uqconvert.graph.rewriting import join, tensor_at
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.noise import seeded_construction
@@ -101,6 +102,7 @@ def _rebuilt(manifest: Manifest, networks: Iterator[nn.Module], stored: int) -> 
         if any(map(nn.parameter.is_lazy, net.parameters())):
             example.call(net)
         _check_sizes(manifest, net, stored)
+        return_logits(net, plan.ending)
         # All that a method adds is in the file. Twice that allows for layers that it builds and drops.
         with watching(stop_past(_MOST_ADDED_PARTS, 2 * stored + sum(p.numel() for p in net.parameters()))):
             if plan.head is not None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from copy import copy
 
 from uqconvert.errors import UQError
+from uqconvert.inference.mismatch import explaining_batches
 from uqconvert.inference.weights import clear_caches
 from uqconvert.model import UncertainModel
 
@@ -29,7 +30,8 @@ def transaction(model: UncertainModel, purpose: str) -> Iterator[None]:
             (t, t.device, t.detach().to("cpu", copy=True)) for t in (*model.parameters(), *model.buffers())
         ]
         try:
-            yield
+            with explaining_batches(model):
+                yield
         except BaseException:
             for tensor, device, value in tensors:
                 tensor.data = value.to(device)

@@ -73,22 +73,29 @@ def _deep_copy(net: nn.Module, memo: dict[int, Any]) -> nn.Module:
 def _bake_weights(module: nn.Module) -> None:
     """Turn weight norm, spectral norm, pruning and parametrisations into the weights they give."""
     for hook in list(module._forward_pre_hooks.values()):
-        if isinstance(hook, WeightNorm):
-            nn.utils.remove_weight_norm(module, hook.name)
-        elif isinstance(hook, SpectralNorm):
-            nn.utils.remove_spectral_norm(module, hook.name)
+        if isinstance(hook, WeightNorm | SpectralNorm):
+            trains = any(
+                p.requires_grad for name, p in module.named_parameters() if name.startswith(f"{hook.name}_")
+            )
+            remove = (
+                nn.utils.remove_weight_norm if isinstance(hook, WeightNorm) else nn.utils.remove_spectral_norm
+            )
+            remove(module, hook.name)
+            module.get_parameter(hook.name).requires_grad_(trains)
         elif isinstance(hook, prune.BasePruningMethod):
             prune.remove(module, hook._tensor_name)
     if parametrize.is_parametrized(module):
         # remove_parametrizations edits a class that this copy shares with the source.
         values = {
-            name: getattr(module, name).detach().clone()
-            for name in module.get_submodule("parametrizations")._modules
+            name: nn.Parameter(
+                getattr(module, name).detach().clone(), any(p.requires_grad for p in made_of.parameters())
+            )
+            for name, made_of in module.get_submodule("parametrizations").named_children()
         }
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module._modules["parametrizations"]
         for name, value in values.items():
-            module.register_parameter(name, nn.Parameter(value))
+            module.register_parameter(name, value)
 
 
 def _disable_shortcuts(module: nn.Module) -> None:

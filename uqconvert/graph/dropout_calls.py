@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from uqconvert.graph.rewriting import OwnForward
+
 # Each function, and whether it drops whole channels.
 DROPOUT_FUNCTIONS: dict[Callable[..., Any], bool] = {
     F.dropout: False,
@@ -49,13 +51,10 @@ class _Layers(nn.Module):
         self._modules.update(layers)
 
 
-class _RedirectedForward:
-    def __init__(self, scope: nn.Module) -> None:
-        self.scope = scope
-
+class _RedirectedForward(OwnForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _Redirect():
-            return type(self.scope).forward(self.scope, *args, **kwargs)
+            return super().__call__(*args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import is_tensor_like
 from torch.utils import _pytree as pytree
 
 from uqconvert.errors import UQError
@@ -96,7 +97,8 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor | torch.fx.Proxy)
+    """Or a stand-in for one, such as a proxy in a trace."""
+    return is_tensor_like(value)
 
 
 def _main_key(output: Any) -> Any:
@@ -121,17 +123,33 @@ def main_output(output: Any) -> Any:
     )
 
 
+def outputs_of(output: Any) -> dict[Any, Any]:
+    """The parts of what a network returns, by position, key or attribute. A lone tensor has none."""
+    if isinstance(output, Mapping):
+        return dict(output)
+    if isinstance(output, tuple | list):
+        return dict(enumerate(output))
+    return {} if _is_tensor(output) else dict(getattr(output, "__dict__", {}))
+
+
+def with_output(output: Any, key: Any, value: Any) -> Any:
+    """`output`, with `value` as the part that `outputs_of` calls `key`."""
+    if isinstance(output, tuple):
+        items = with_output(list(output), key, value)
+        return type(output)(*items) if hasattr(output, "_fields") else tuple(items)
+    if isinstance(output, dict | list):
+        output[key] = value
+    else:
+        object.__setattr__(output, key, value)
+    return output
+
+
 def with_main_output(output: Any, value: Tensor) -> Any:
     """`output`, with `value` where its main output was."""
-    if isinstance(output, Tensor):
+    if _is_tensor(output):
         return value
-    if isinstance(output, dict | list):
+    if isinstance(output, dict | list | tuple):
         key = _main_key(output)
-        output[key] = with_main_output(output[key], value)
-    elif isinstance(output, tuple):
-        items = with_main_output(list(output), value)
-        return type(output)(*items) if hasattr(output, "_fields") else tuple(items)
-    else:
-        name = next(name for name in _OUTPUT_KEYS if _is_tensor(getattr(output, name, None)))
-        object.__setattr__(output, name, value)
-    return output
+        return with_output(output, key, with_main_output(output[key], value))
+    name = next(name for name in _OUTPUT_KEYS if _is_tensor(getattr(output, name, None)))
+    return with_output(output, name, value)

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
+
+Form = Literal["logits", "softmax", "sigmoid", "log-softmax", "log-sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,32 @@ class Skip:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """What function of its logits a source returns as its main output, in eval mode and in train mode.
+
+    `beside` has the keys of other outputs that are such functions. `logits_at` is the key of the logits, where
+    they can be had in no other way. `low` and `high` are the bounds of a final clamp.
+    """
+
+    form: Form
+    training_form: Form
+    beside: tuple[tuple[int | str, Form], ...] = ()
+    logits_at: int | str | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def describe(self) -> str:
+        if self.form == "logits":
+            return "The source returns probabilities beside its logits, and so does model(x)."
+        steps = self.form if self.low is None and self.high is None else f"{self.form} and a clamp"
+        return f"The source ends in a {steps}. It is converted from its logits, and model(x) ends as it does."
+
+
+@dataclass(frozen=True)
 class Plan:
     """`region` lists the modules with weights in the chosen part, `leaves` those that could not be traced,
-    and `head` the layer that was resized first. `exact` is false if weights were cut away."""
+    and `head` the layer that was resized first. `exact` is false if weights were cut away.
+    `frozen` names the parameters that the source had frozen beside trainable ones, which stay as they are."""
 
     edits: tuple[Edit, ...] = ()
     skips: tuple[Skip, ...] = ()
@@ -43,6 +68,8 @@ class Plan:
     head: Edit | None = None
     source_parameters: int = 0
     added_parameters: int = 0
+    ending: Ending | None = None
+    frozen: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -67,6 +94,13 @@ class Plan:
             for leaf in self.leaves
         ]
         lines += [f"  {note}" for note in self.notes]
+        if self.ending:
+            lines.append(f"  {self.ending.describe()}")
+        if self.frozen:
+            lines.append(
+                f"  {len(self.frozen)} tensors are frozen in the source and stay as they are; "
+                "--train-frozen (train_frozen=True) trains them too."
+            )
         if not self.exact:
             lines.append("  Weights were cut away, so with noise off this is not the source.")
         lines.append(

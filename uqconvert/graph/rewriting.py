@@ -38,6 +38,18 @@ class Wrapper(nn.Module):
             return getattr(self.inner, name)
 
 
+class OwnForward:
+    """Stands as one module's `forward`, around the one that it had, which may be another of these."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.before = module, vars(module).get("forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.before is not None:
+            return self.before(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+
 def call_after(change: nn.Module, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `layer`, with `change` applied to its first argument."""
     if args:

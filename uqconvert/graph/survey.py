@@ -12,7 +12,7 @@ from uqconvert.errors import UQError, brief
 from uqconvert.graph import layers
 from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.dropout_calls import DROPOUT_FUNCTIONS, Callers
-from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.inputs import Inputs, outputs_of
 from uqconvert.graph.rewriting import is_within
 from uqconvert.graph.tracing import Trace, trace
 
@@ -49,6 +49,8 @@ class Survey:
     output: Tensor
     sites: tuple[Site, ...]
     trace: Trace
+    # The keys of the tensors that the network returns beside its main output.
+    other_outputs: tuple[Any, ...] = ()
 
     def layers(self, *kinds: layers.Kind) -> list[Site]:
         return [site for site in self.sites if site.kind in kinds]
@@ -71,7 +73,7 @@ def survey(net: nn.Module, example: Inputs) -> Survey:
     sites = [_describe(path, module, seen, other_size, feeding) for path, module in net.named_modules()]
     sites += [_describe_call(key, seen, other_size) for key in seen.visits if key[1] is not None]
     sites.sort(key=lambda site: (site.use == "unused", site.order))
-    return Survey(net, example, seen.output, tuple(sites), traced)
+    return Survey(net, example, seen.output, tuple(sites), traced, seen.other_outputs)
 
 
 _Key = tuple[str, int | None]
@@ -95,6 +97,7 @@ class _Watcher(TorchFunctionMode):
     net: nn.Module
     visits: dict[_Key, _Visit] = field(default_factory=dict)
     output: Tensor = field(default_factory=lambda: torch.empty(0))
+    other_outputs: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
         self.paths = {module: path for path, module in self.net.named_modules()}
@@ -153,9 +156,10 @@ class _Watcher(TorchFunctionMode):
 
 def _watch(net: nn.Module, example: Inputs) -> _Watcher:
     watcher = _Watcher(scratch_copy(net))
+    returned: list[Any] = []
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), watcher:
-            watcher.output = example.call(watcher.net)
+            watcher.output = replace(example, returned=returned).call(watcher.net)
     except UQError:
         raise
     except Exception as error:  # The network is the user's code.
@@ -164,6 +168,13 @@ def _watch(net: nn.Module, example: Inputs) -> _Watcher:
             f"The network fails on an input of shape {shapes}: {brief(error)}.",
             "Pass a batch that it accepts as example_input=, or set --input-size.",
         ) from error
+    watcher.other_outputs = tuple(
+        key
+        for key, value in outputs_of(returned[0]).items()
+        if any(
+            isinstance(t, Tensor) and t.ndim and t is not watcher.output for t in pytree.tree_leaves(value)
+        )
+    )
     return watcher
 
 

@@ -227,7 +227,10 @@ class _Tracer(fx.Tracer):
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
         if self._stands_aside() or not isinstance(attr_val, Tensor):
             return attr_val
-        node = self._tensor_node(attr_val)
+        return self.proxy_for(self._tensor_node(attr_val))
+
+    def proxy_for(self, node: fx.Node) -> ValueProxy:
+        """For a node that is already in the graph."""
         proxy = self.proxy(node)
         proxy.value = self.values[node]
         return proxy

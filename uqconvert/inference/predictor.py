@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.data.preprocessing import Preprocessing
-from uqconvert.errors import UQError, brief
-from uqconvert.graph.copying import working_copy
+from uqconvert.errors import UQError
+from uqconvert.graph.endings import as_the_source_returns
 from uqconvert.graph.inputs import Inputs, main_output, with_main_output
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.rewriting import first_weight
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.deciding import decided, features_for, finite_rows
+from uqconvert.inference.given_source import like_the_source
+from uqconvert.inference.mismatch import beside, explaining, noted, on_device, require_same_outputs
 from uqconvert.inference.probe import digest
 from uqconvert.inference.sampler import NoiselessSampler, Request, Sampler
 from uqconvert.inference.state import Calibration, Origin, State
@@ -100,9 +102,8 @@ class Predictor(Stateful[S_co]):
 
     def inputs(self, x: Any) -> Inputs:
         """`x` as the network takes it: on its device, in its precision, and with a table's scaling."""
-        weight = first_weight(self)
-        inputs = Inputs.of(x).to(weight.device, weight.dtype)
-        return inputs if self.preprocessing is None else inputs.map(self.preprocessing.standardise)
+        inputs = on_device(x, first_weight(self))
+        return noted(inputs if self.preprocessing is None else inputs.map(self.preprocessing.standardise))
 
     def probe_inputs(self) -> Inputs:
         weight = first_weight(self)
@@ -125,10 +126,14 @@ class Predictor(Stateful[S_co]):
         return self.sampler.serving(Request())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.sampler.lock:
+            return as_the_source_returns(self.plan.ending, self._outputs(args, kwargs), self.training)
+
+    def _outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         packed = len(args) == 1 and not kwargs and not self._takes_one_collection()
         inputs = self.inputs(args[0] if packed else Inputs(args, kwargs))
         with (
-            self.sampler.lock,
+            explaining(self, inputs),
             self.sampler.serving(
                 request := self.request(plain=torch.is_grad_enabled(), training=self.training)
             ),
@@ -264,24 +269,9 @@ class Predictor(Stateful[S_co]):
             self.sampler.serving(request),
             torch.set_grad_enabled(tracked),
             computing_in(dtype, weight.device),
-            self._explaining(inputs),
+            explaining(self, inputs),
         ):
             yield inputs, request
-
-    @contextmanager
-    def _explaining(self, inputs: Inputs) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            given, known = (
-                [tuple(t.shape) for t in each.tensors()] for each in (inputs, self.origin.probe.inputs())
-            )
-            if [shape[1:] for shape in given] == [shape[1:] for shape in known]:
-                raise
-            raise UQError(
-                f"The network fails on inputs of shape {given}: {brief(error)}.",
-                f"It was converted with inputs like {known}, where the first axis is the batch.",
-            ) from error
 
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         """The stream of draws for prepared `inputs`, within `serving`. It raises rather than pass off identical ones."""
@@ -356,7 +346,7 @@ class Predictor(Stateful[S_co]):
         """The method's whole training loss on a batch. A share `distil` of it matches `teacher`'s raw outputs,
         with both sets of logits divided by `softening`."""
         inputs, likelihood, request = self.inputs(x), self._state.task.likelihood, self.request(training=True)
-        targets = None if y is None else torch.as_tensor(y).to(inputs.tensors()[0].device)
+        targets, teacher = (beside(inputs, name, each) for name, each in (("y", y), ("teacher", teacher)))
         if targets is None and teacher is None:
             raise UQError("The loss needs targets.", "Pass y, or a teacher's outputs as teacher=.")
         share = 0.0 if teacher is None else 1.0 if targets is None else distil
@@ -372,10 +362,11 @@ class Predictor(Stateful[S_co]):
                 )
             if teacher is not None and share > 0:
                 taught = teacher if rows is None else teacher[rows]
+                require_same_outputs(taught, outputs, likelihood.point_estimate(outputs))
                 terms.append(share * likelihood.divergence(outputs, taught, class_weights, softening))
             return sum(terms[1:], terms[0])
 
-        with self.sampler.serving(request), self._statistics_for(inputs):
+        with explaining(self, inputs), self.sampler.serving(request), self._statistics_for(inputs):
             return (
                 self.sampler.loss(inputs, criterion)
                 if request.noise
@@ -399,7 +390,11 @@ class Predictor(Stateful[S_co]):
         """The source behind the same interface, uncalibrated. None if it is gone, or had another head."""
         if self.origin.output is None:
             return None
-        net = self.source_net() if source is None else working_copy(source).to(self.device)
+        net = (
+            self.source_net()
+            if source is None
+            else like_the_source(source, self.origin, self._state.task, first_weight(self))
+        )
         if net is None:
             return None
         state = State(self._state.task.for_source(), self.schema)

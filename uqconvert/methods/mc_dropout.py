@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.tuning import choose_noise
+from uqconvert.graph.built_in_dropout import built_in_dropout
 from uqconvert.graph.dropout_calls import take_over_calls
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import Region, blocks, channel_axis_of
@@ -131,6 +132,8 @@ class MCDropout(DropoutOptions[Sampler]):
         skips = [
             Skip(site.path, "this dropout does not run in eval mode") for site in own if site not in running
         ]
+        built_in = built_in_dropout(survey)
+        skips += [Skip(path, f"{what}, and stays off in prediction") for path, what in built_in.items()]
         return Plan(tuple(edits), tuple(skips))
 
     def _insertion_points(self, survey: Survey, region: Region) -> list[Site]:

@@ -41,6 +41,7 @@ class Snapshot(CombinedMembers[ForkSampler]):
     """Fine-tune with a learning rate that restarts, and keep the weights each time that it reaches zero."""
 
     name = "snapshot"
+    varies_weights = True
     recipe = Recipe(lr=0.02, epochs=2)
 
     members: int = option(

@@ -87,6 +87,7 @@ class SWAG(GaussianMethod):
     """Fine-tune at a constant rate, and fit a diagonal plus low-rank Gaussian to the weights on the way."""
 
     name = "swag"
+    varies_weights = True
     recipe = Recipe(lr=0.01, epochs=1)
     default_share, shares = 0.05, (0.008, 0.025, 0.05, 0.1, 0.2)
 

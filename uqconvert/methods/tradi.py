@@ -104,6 +104,7 @@ class TRADI(GaussianMethod):
     """
 
     name = "tradi"
+    varies_weights = True
     recipe = Recipe(lr=0.002, epochs=1)
     default_share, shares = 0.15, (0.01, 0.05, 0.15, 0.25, 0.4)
 

@@ -120,6 +120,7 @@ class VI(MethodWithPrior[VariationalSampler]):
     """Give each weight its own Gaussian, starting at the pretrained value, and fit them by Bayes by backprop."""
 
     name = "vi"
+    varies_weights = True
     recipe = Recipe(optimizer="adam", lr=1e-4, epochs=1, max_gradient_norm=None)
 
     delta: float = option(

@@ -74,6 +74,11 @@ class TablePreprocessing(Preprocessing):
     def standardise(self, x: Tensor) -> Tensor:
         if self.mean is None or self.std is None:
             return x
+        if x.shape[-1:] != (len(self.columns),):
+            raise UQError(
+                f"The inputs have shape {list(x.shape)}.",
+                f"Give rows of {len(self.columns)} numbers: {listing(self.columns)}.",
+            )
         x = x if x.is_floating_point() else x.float()
         return (x - x.new_tensor(self.mean)) / x.new_tensor(self.std)
 

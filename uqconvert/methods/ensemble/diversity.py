@@ -75,7 +75,7 @@ def add_mask(net: nn.Module, edit: Edit) -> str:
 
 @torch.no_grad()
 def reinitialise(modules: Sequence[nn.Module]) -> None:
-    """Give each module's own tensors new starting values, if its class knows how."""
+    """Give each module's own tensors new starting values, but for frozen ones, if its class knows how."""
     for module in modules:
         name = next((n for n in ("reset_parameters", "_reset_parameters") if hasattr(module, n)), None)
         if name is None:
@@ -84,7 +84,8 @@ def reinitialise(modules: Sequence[nn.Module]) -> None:
         fresh = copy.deepcopy(module).cpu()
         getattr(fresh, name)()
         for attribute, value in (*fresh.named_parameters(recurse=False), *fresh.named_buffers(recurse=False)):
-            getattr(module, attribute).copy_(value)
+            if value.requires_grad or not isinstance(value, nn.Parameter):
+                getattr(module, attribute).copy_(value)
 
 
 def order_can_differ(data: Data, batch_size: int) -> bool:

@@ -46,6 +46,7 @@ class Ensemble(CombinedMembers[MemberSampler], CompositeMethod[MemberSampler]):
     """
 
     name = "ensemble"
+    varies_weights = True
     recipe = Recipe(lr=0.02, epochs=1)
 
     members: int | None = option(
@@ -73,7 +74,9 @@ class Ensemble(CombinedMembers[MemberSampler], CompositeMethod[MemberSampler]):
                 "Leave them out to join the networks, or pass only one.",
             )
         start = self.start or (None if self.include else self.default_start)
-        plain = Source(start=start, include=self.include, exclude=self.exclude)
+        plain = Source(
+            start=start, include=self.include, exclude=self.exclude, train_frozen=self.train_frozen
+        )
         parts = [copy_for_joining(s) if isinstance(s, UncertainModel) else convert(s, plain) for s in sources]
         parts = [part.to(parts[0].device, parts[0].dtype) for part in parts]
         return Composition(parts, plan_join(parts, [NEEDS_VALIDATION] * (self.combine == "stacking")))

@@ -58,6 +58,7 @@ class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
     """Sample the exact posterior of the last layer, or with --start all of a small network."""
 
     name = "hmc"
+    varies_weights = True
     default_start = "head"
     recipe = Recipe(epochs=1, trains=False)
     fits_new_head = True

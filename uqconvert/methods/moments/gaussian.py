@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import redispatch_function
 
 from uqconvert.errors import UQError
+from uqconvert.graph.logits import shown_to_squashings
 
 Op = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Op)
@@ -101,7 +103,7 @@ class Gaussian:
             raise AttributeError(name)
         if not callable(method := getattr(Tensor, name)):
             raise NoRule(name)
-        return lambda *args, **kwargs: _call(method, (self, *args), kwargs)
+        return partial(_call_method, method, self)
 
     def __len__(self) -> int:
         return len(self.mean_)
@@ -113,13 +115,18 @@ class Gaussian:
         raise NoRule("a branch on its value")
 
     def __getitem__(self, index: Any) -> "Gaussian":
-        return _call(Tensor.__getitem__, (self, index), {})
+        return _call_method(Tensor.__getitem__, self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.become(_call(_assigned, (self, index, value), {}))
 
     def __neg__(self) -> "Gaussian":
         return self.neg()
+
+
+def _call_method(method: Op, *args: Any, **kwargs: Any) -> Any:
+    """torch shows a mode the functions that a `Gaussian` meets, but not its methods."""
+    return shown_to_squashings(method, lambda *given, **named: _call(method, given, named), args, kwargs)
 
 
 def _define_operators() -> None:

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from uqconvert.data.names import listing
 from uqconvert.errors import UQError
+from uqconvert.graph.frozen import frozen_names
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
+from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Survey
 from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
@@ -49,6 +52,13 @@ class Packed(Method[PackedSampler]):
     def plan(self, survey: Survey, region: Region) -> Plan:
         share = _DEFAULT_SHARE if self.alpha is None else self.alpha / self.members
         plan = make_plan(survey, region, self.members, share, self.gamma)
+        frozen = [e.path for e in plan.edits if frozen_names(module_at(survey.net, e.path))]
+        if frozen:
+            raise UQError(
+                f"packed replaces the layers that it works on, and the source has frozen {listing(frozen, 3)}.",
+                "Start after them, allow it with --train-frozen (train_frozen=True), "
+                "or use vi, swag or ensemble, which work on the trainable weights.",
+            )
         if self.gamma > 1 and plan.edits and not any(edit.kind == SUBGROUPS for edit in plan.edits):
             warn(f"gamma={self.gamma} changes nothing here: no hidden layer is wide enough to split.")
         return plan

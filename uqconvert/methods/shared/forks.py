@@ -47,8 +47,10 @@ class ForkSampler(MemberSampler, NetworkSampler):
 
 
 def edits_for_copies(survey: Survey, region: Region, action: str) -> tuple[Edit, ...]:
-    """One for each module in the region that has parameters of its own."""
+    """One for each module in the region that has trainable parameters of its own."""
     sites = (site for site in survey.sites if site.call is None and site.use != "unused" and site in region)
     return tuple(
-        Edit(site.path, action) for site in sites if [*module_at(survey.net, site.path).parameters(False)]
+        Edit(site.path, action)
+        for site in sites
+        if any(p.requires_grad for p in module_at(survey.net, site.path).parameters(False))
     )

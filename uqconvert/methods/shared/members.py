@@ -138,7 +138,7 @@ def _buffer_name(name: str) -> str:
 
 def region_tensor_names(setup: Setup, parameters: bool = True, statistics: bool = True) -> list[str]:
     """The tensors that training the region changes, a new head's included. A tied one is named once."""
-    head = setup.plan.head
+    head, frozen = setup.plan.head, setup.frozen()
     names: dict[int, str] = {}
     for path in (*setup.plan.region, *([head.path] if head else [])):
         module = module_at(setup.net, path)
@@ -146,6 +146,6 @@ def region_tensor_names(setup: Setup, parameters: bool = True, statistics: bool 
         if statistics and updates_statistics(module):
             own |= {name: getattr(module, name) for name in _STATISTICS}
         for name, tensor in own.items():
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and tensor not in frozen:
                 names.setdefault(id(tensor), join(path, name))
     return list(names.values())

@@ -13,7 +13,10 @@ from uqconvert.method import usable
 
 
 def weights_plan(survey: Survey, region: Region, action: str) -> Plan:
-    """An edit for each linear layer, convolution and bare matrix in the region. A tied tensor counts once."""
+    """An edit for each linear layer, convolution and bare matrix in the region that the source has not frozen.
+
+    A tied tensor counts once.
+    """
     modules = {site.path: module_at(survey.net, site.path) for site in survey.sites if site.call is None}
     holders = [site for site in survey.sites if site.call is None and _weights(site, modules[site.path])]
     sites, skips = usable(holders, region)
@@ -32,7 +35,7 @@ def weights_plan(survey: Survey, region: Region, action: str) -> Plan:
 
 
 def _weights(site: Site, module: nn.Module) -> dict[str, Tensor]:
-    own = {name: p for name, p in module.named_parameters(recurse=False) if p.is_floating_point()}
+    own = {name: p for name, p in module.named_parameters(recurse=False) if p.requires_grad}
     if site.kind in ("linear", "conv") or isinstance(module, nn.MultiheadAttention | nn.RNNBase):
         return dict(own)
     if site.kind is not None or isinstance(module, nn.Embedding | nn.EmbeddingBag):

@@ -223,7 +223,7 @@ class GaussianMethod(Method[GaussianSampler]):
         norms = [edit.path for edit in setup.plan.edits if edit.kind == _OWN_STATISTICS]
         gaussian = self.gaussian(setup.net, covered_names(setup.plan), norms)
         sampler = GaussianSampler(setup.net, gaussian, self)
-        sampler.adapting_norms = [module_at(setup.net, path) for path in norms]
+        sampler.adapting_norms = [module_at(setup.net, path) for path in norms if path in setup.plan.region]
         return sampler
 
     def train(self, run: Run) -> None:

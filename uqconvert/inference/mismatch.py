@@ -1,0 +1,153 @@
+"""When the network fails because of its input, say how that input differs from the one that it was converted with.
+
+Nothing is checked beforehand, since many networks take other sizes and types than their example had.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.finite import require_values
+from uqconvert.errors import FallbackError, UQError, brief
+from uqconvert.graph.inputs import Inputs
+from uqconvert.inference.sampler import Request
+
+_NOT_THE_INPUT = (UQError, FallbackError, Warning, torch.OutOfMemoryError)
+# Holds the last batch that was prepared within `explaining_batches`.
+_latest: ContextVar[list[Inputs] | None] = ContextVar("latest_batch", default=None)
+
+
+class Model(Protocol):
+    sampler: Any
+
+    def probe_inputs(self) -> Inputs: ...
+
+
+def on_device(x: Any, weight: Tensor) -> Inputs:
+    """`x` on the device and in the precision of `weight`."""
+    inputs = Inputs.of(x)
+    require_values(*inputs.tensors())
+    return inputs.to(weight.device, weight.dtype)
+
+
+def beside(inputs: Inputs, name: str, value: Any) -> Tensor | None:
+    """The targets or a teacher's outputs for `inputs`, on their device."""
+    if value is None:
+        return None
+    try:
+        tensor = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UQError(f"{name} is not numbers: {brief(error)}.", "Pass a tensor.") from error
+    require_values(tensor)
+    if tensor.shape[:1] not in ((inputs.batch_size,), () if inputs.batch_size == 1 else None):
+        raise UQError(
+            f"{name} has shape {tuple(tensor.shape)}, but the batch has {inputs.batch_size} inputs.",
+            "Give it one row for each.",
+        )
+    return tensor.to(inputs.tensors()[0].device)
+
+
+def require_same_outputs(teacher: Tensor, *outputs: Tensor) -> None:
+    """A teacher gives the model's raw outputs or, where the head was widened, those that the source had."""
+    if all(teacher.numel() != each.numel() for each in outputs):
+        raise UQError(
+            f"The teacher's outputs have shape {tuple(teacher.shape)}, and the model's {tuple(outputs[0].shape)}.",
+            "Pass the source's logits or values for the same batch.",
+        )
+
+
+def noted(inputs: Inputs) -> Inputs:
+    if (latest := _latest.get()) is not None:
+        latest[:] = [inputs]
+    return inputs
+
+
+@contextmanager
+def explaining(model: Model, inputs: Inputs) -> Iterator[None]:
+    """For a block that runs the model on `inputs`."""
+    try:
+        yield
+    except _NOT_THE_INPUT:
+        raise
+    except Exception:  # The network is the user's code.
+        require_fitting(model, inputs)
+        raise
+
+
+@contextmanager
+def explaining_batches(model: Model) -> Iterator[None]:
+    """For a block that runs the model on many batches, each from `model.inputs`."""
+    latest: list[Inputs] = []
+    token = _latest.set(latest)
+    try:
+        yield
+    except _NOT_THE_INPUT:
+        raise
+    except Exception:  # The network is the user's code.
+        if latest:
+            require_fitting(model, latest[0])
+        raise
+    finally:
+        _latest.reset(token)
+
+
+def is_like(inputs: Inputs, other: Inputs) -> bool:
+    """Whether they have the same arguments, types and sizes, but for that of the batch."""
+    forms = [
+        (len(each.args), set(each.kwargs), [(t.dtype, t.shape[1:]) for t in each.tensors()])
+        for each in (inputs, other)
+    ]
+    return forms[0] == forms[1]
+
+
+def require_fitting(model: Model, inputs: Inputs) -> None:
+    """The input is blamed only if the network's own code fails on it, and works on the example."""
+    known = model.probe_inputs()
+    given, usual = _outcome(model, inputs), _outcome(model, known)
+    if not isinstance(usual, Tensor):
+        return
+    if not isinstance(given, Tensor):
+        raise UQError(
+            f"The network fails on inputs of shape {_described(inputs)}: {brief(given)}.",
+            _remedy(inputs, known),
+        ) from given
+    if given.ndim != usual.ndim or given.shape[:2] != (inputs.batch_size, *usual.shape[1:2]):
+        raise UQError(
+            f"On inputs of shape {_described(inputs)} the network returns {tuple(given.shape)}, "
+            f"where the task needs outputs like {tuple(usual.shape)}.",
+            _remedy(inputs, known),
+        )
+
+
+def _outcome(model: Model, inputs: Inputs) -> Tensor | Exception:
+    try:
+        with model.sampler.serving(Request()), torch.no_grad():
+            return model.sampler.centre(Inputs(inputs.args, inputs.kwargs))
+    except Exception as error:  # The network is the user's code.
+        return error
+
+
+def _described(inputs: Inputs) -> str:
+    def one(value: Any) -> str:
+        if not isinstance(value, Tensor):
+            return f"a {type(value).__name__}"
+        return f"{tuple(value.shape)} in {str(value.dtype).removeprefix('torch.')}"
+
+    return ", ".join(
+        [*map(one, inputs.args), *(f"{key}={one(value)}" for key, value in inputs.kwargs.items())]
+    )
+
+
+def _remedy(inputs: Inputs, known: Inputs) -> str:
+    like = f"It was converted with inputs like {_described(known)}, where the first axis is the batch."
+    given, wanted = inputs.tensors()[0], known.tensors()[0]
+    if wanted.is_floating_point() and given.dtype == torch.uint8 and given.ndim > 2:
+        # A mere cast would run, and give wrong results.
+        return f"{like} Scale and normalise the pixels as in training; model.preprocess(image) does that."
+    if not wanted.is_floating_point() and is_like(inputs, known):
+        return f"{like} Check that every index, such as a token's, is one that the network has."
+    return like
