@@ -3,7 +3,7 @@
 Nothing is checked beforehand, since many networks take other sizes and types than their example had.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -17,8 +17,10 @@ from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.sampler import Request
 
 _NOT_THE_INPUT = (UQError, FallbackError, Warning, torch.OutOfMemoryError)
-# Holds the last batch that was prepared within `explaining_batches`.
-_latest: ContextVar[list[Inputs] | None] = ContextVar("latest_batch", default=None)
+# Some methods gather several batches before they run any.
+_BATCHES_KEPT = 8
+# Within `explaining_batches`: the last batch of each of the latest shapes.
+_latest: ContextVar[dict[Hashable, Inputs] | None] = ContextVar("latest_batch", default=None)
 
 
 class Model(Protocol):
@@ -62,7 +64,10 @@ def require_same_outputs(teacher: Tensor, *outputs: Tensor) -> None:
 
 def noted(inputs: Inputs) -> Inputs:
     if (latest := _latest.get()) is not None:
-        latest[:] = [inputs]
+        latest.pop(inputs.shapes(), None)
+        latest[inputs.shapes()] = inputs
+        if len(latest) > _BATCHES_KEPT:
+            del latest[next(iter(latest))]
     return inputs
 
 
@@ -81,15 +86,15 @@ def explaining(model: Model, inputs: Inputs) -> Iterator[None]:
 @contextmanager
 def explaining_batches(model: Model) -> Iterator[None]:
     """For a block that runs the model on many batches, each from `model.inputs`."""
-    latest: list[Inputs] = []
+    latest: dict[Hashable, Inputs] = {}
     token = _latest.set(latest)
     try:
         yield
     except _NOT_THE_INPUT:
         raise
     except Exception:  # The network is the user's code.
-        if latest:
-            require_fitting(model, latest[0])
+        for inputs in reversed(latest.values()):
+            require_fitting(model, inputs)
         raise
     finally:
         _latest.reset(token)

@@ -147,9 +147,11 @@ def plan_join(parts: Sequence[UncertainModel], notes: Sequence[str]) -> Plan:
     _check_outputs(parts)
     edits = tuple(Edit(f"member {number}", _describe(part)) for number, part in enumerate(parts, 1))
     counts = [sum(parameter.numel() for parameter in part.parameters()) for part in parts]
+    plain = [part.plan for part in parts if part.deterministic]
     return Plan(
         edits,
-        notes=(*_differences(parts), *notes),
+        notes=(*_differences(parts), *dict.fromkeys(n for plan in plain for n in plan.notes), *notes),
+        frozen=tuple(name for plan in plain for name in plan.frozen),
         source_parameters=counts[0],
         added_parameters=sum(counts[1:]),
     )
