@@ -63,6 +63,14 @@ def test_compare_names_the_example(container):
             uq.compare(NET, *data, methods=["laplace"], progress=False)
 
 
+def test_calibrate_names_the_example_among_those_for_the_flag():
+    model = uq.convert(NET, "abnn")
+    with pytest.raises(uq.UQError, match="Example 57 of the training data"):
+        uq.calibrate(model, (X + 1, Y), train=spoilt(X))
+    with pytest.raises(uq.UQError, match="Example 57 of the unfamiliar data 'outliers'"):
+        uq.calibrate(model, (X + 1, Y), outliers=spoilt(X))
+
+
 def test_a_subset_that_leaves_the_example_out_is_accepted():
     data = Subset(TensorDataset(spoilt(X), Y), range(50))
     assert uq.evaluate(uq.convert(NET, "abnn"), data)["examples"] == 50

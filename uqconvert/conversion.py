@@ -23,6 +23,7 @@ from uqconvert.graph.plan import Edit, Ending, Plan, Skip
 from uqconvert.graph.regions import region
 from uqconvert.graph.rewriting import first_weight, module_at
 from uqconvert.graph.survey import Survey, survey
+from uqconvert.inference.mismatch import on_device
 from uqconvert.inference.noise import seeded_construction
 from uqconvert.inference.probe import Probe, digest
 from uqconvert.inference.sampler import Sampler
@@ -102,7 +103,7 @@ def _copy_and_example(
     else:
         example = guess_example(net)
     weight = first_weight(net)
-    return net, example.to(weight.device, weight.dtype), resolved
+    return net, on_device(example, weight), resolved
 
 
 def _split_options(method: str | Method, task: str, options: dict[str, Any]) -> tuple[Method, dict[str, Any]]:

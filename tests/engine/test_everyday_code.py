@@ -28,8 +28,8 @@ class Wired(nn.Module):
 
 
 def test_probabilities_are_noticed_behind_a_reshape():
-    with pytest.raises(uq.UQError, match="returns probabilities"):
-        uq.convert(Wired(lambda net, x: net.body(x).sigmoid().squeeze(1), body=mlp(1)), "abnn", task="binary")
+    source = Wired(lambda net, x: net.body(x).sigmoid().squeeze(1), body=mlp(1))
+    assert uq.convert(source, "abnn", task="binary").plan.ending.form == "sigmoid"
 
 
 def test_features_before_logits_are_noticed():

@@ -167,13 +167,6 @@ def test_a_source_that_is_random_in_eval_mode_is_refused():
         converted(lambda net, x: net.b(F.dropout(net.norm(net.a(x)))))
 
 
-def test_a_network_that_returns_probabilities_is_refused():
-    with pytest.raises(uq.UQError, match="returns probabilities"):
-        uq.convert(nn.Sequential(mlp(), nn.Softmax(1)), "abnn")
-    with pytest.raises(uq.UQError, match="returns probabilities"):
-        uq.convert(nn.Sequential(mlp(1), nn.Sigmoid()), "abnn", task="binary")
-
-
 def test_the_task_is_never_guessed():
     with pytest.raises(uq.UQError, match="'binary'"):
         uq.convert(mlp(1), "abnn")

@@ -7,7 +7,7 @@ import torch
 from uqconvert.data.base import Data
 from uqconvert.data.classes import are_numbers
 from uqconvert.data.names import listing
-from uqconvert.evaluation.scoring import batch_size_for
+from uqconvert.evaluation.scoring import batches_of
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 from uqconvert.messages import warn
@@ -45,9 +45,9 @@ def _predicted_and_true(model: Predictor[Sampler], data: Data) -> tuple[torch.Te
         data = data.hold_out(_EXAMPLES / data.size, seed=0)[1]
     predicted, labels = [], []
     with model.evaluating():
-        for x, y in data.batches(batch_size_for(model)):
+        for inputs, y in batches_of(model, data):
             assert y is not None
-            logits = model.sampler.centre(model.inputs(x)).reshape(len(y), -1).cpu()
+            logits = model.sampler.centre(inputs).reshape(len(y), -1).cpu()
             predicted.append(logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long())
             labels.append(y.argmax(1) if y.ndim > 1 else y.long())
-    return torch.cat(predicted), torch.cat(labels)
+    return torch.cat(predicted), torch.cat(labels).cpu()

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from uqconvert.data.finite import NotFinite
 from uqconvert.data.sources import Data
 from uqconvert.decisions.detectors import detector_named
 from uqconvert.errors import UQError
@@ -71,7 +72,7 @@ def calibrate(
         promises.check_for(model.task)
         data = require_labels(learn_schema(model, val, "val", target), "Calibration")
         familiar = None if train is None else _open_familiar(model, train)
-        unfamiliar = None if outliers is None else open_unlabelled(model, outliers)
+        unfamiliar = None if outliers is None else open_unlabelled(model, outliers, "outliers")
         model.require_fitted()
         warn_if_trained_on(model, data)
         if familiar is not None:
@@ -106,6 +107,8 @@ def _open_familiar(model: UncertainModel, train: Any) -> Data:
     """Its folders need not be the model's classes."""
     try:
         return open_for(model, train)
+    except NotFinite:
+        raise
     except UQError as error:
         data = open_unlabelled(model, train)
         note(f"The detector learns without labels. {error.cause}")

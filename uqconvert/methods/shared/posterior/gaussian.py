@@ -139,9 +139,11 @@ class GaussianSampler(NetworkSampler):
         return bool(self.gaussian.steps)
 
     def training_draws(self, inputs: Inputs, members: Sequence[int]) -> list[Tensor]:
+        # First, so that inputs which the network refuses are never kept for a refresh.
+        outputs = super().training_draws(inputs, members)
         if self.gaussian.norms:
             self.recent.add(inputs)
-        return super().training_draws(inputs, members)
+        return outputs
 
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         self._catch_up()
