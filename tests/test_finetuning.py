@@ -125,7 +125,8 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch):
     with pytest.raises(uq.UQError, match="other settings"):
         tuned(**settings, resume=True, lr=0.3)
     resumed = tuned(**settings, resume=True)
-    assert len(calls) == 10 + 4
+    # The resumed run takes the trial step again, and then the last epoch.
+    assert len(calls) == 10 + 1 + 4
     assert same(resumed, tuned(epochs=3))
 
 

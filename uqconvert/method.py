@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
 from uqconvert.graph.frozen import start_for_trainable
+from uqconvert.evaluation.tuning import NoiseLevels, choose_noise
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import updates_statistics
 from uqconvert.graph.plan import Plan, Skip
@@ -83,6 +84,8 @@ class Method(ABC, Generic[S]):
     needs_registering: ClassVar[bool] = False
     # Whether its draws differ in the source's own weights, so that it has only the trainable ones to work on.
     varies_weights: ClassVar[bool] = False
+    # Whether the amount of noise is `tune`'s or the user's. If not, calibration may narrow the draws' outputs.
+    sets_own_noise: ClassVar[bool] = False
 
     start: str | None = option(
         None, "Convert from this module on, in execution order; or all, last (stage) or head."
@@ -132,8 +135,14 @@ class Method(ABC, Generic[S]):
     def fit(self, model: Predictor[S], run: Run) -> None:
         run.train()
 
+    def noise_levels(self, model: Predictor[S], data: Data) -> NoiseLevels | None:
+        """How to set the amount of noise, unless the user has. `data` is for a level that needs some inputs."""
+        return None
+
     def tune(self, model: Predictor[S], val: Data) -> None:
         """Set the amount of noise on validation data."""
+        if (levels := self.noise_levels(model, val)) is not None:
+            choose_noise(model, val, levels.name, levels.values, levels.apply, levels.start)
 
     def param_groups(self, model: Predictor[S], lr: float) -> list[dict[str, Any]]:
         """Weight decay would pull pretrained weights towards zero, so there is none."""

@@ -41,6 +41,8 @@ def epochs(monkeypatch):
     seen, batches = [], Run.batches
 
     def recorded(self, *key, **settings):
+        if key == ("trial",):
+            return batches(self, *key, **settings)
         seen.append(list(batches(self, *key, **settings)))
         return iter(seen[-1])
 

@@ -121,12 +121,9 @@ def test_validation_data_can_set_the_prior():
         return model.sampler.posterior.prior_precision.item()
 
     right, wrong = net(x).argmax(1), net(x).argmin(1)
-    assert precision(right) == precision(wrong)
-    assert (
-        precision(wrong, prior_from="validation")
-        < precision(right)
-        < precision(right, prior_from="validation")
-    )
+    # By default, validation data can only narrow the likeliest prior.
+    assert precision(wrong, prior_from="validation") < precision(wrong) <= precision(right)
+    assert precision(wrong) < precision(right, prior_from="validation")
 
 
 @pytest.mark.parametrize("scale", [0, 1e-12, 1, 1e12])

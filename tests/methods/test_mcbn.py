@@ -20,6 +20,8 @@ def test_a_member_is_the_source_in_train_mode_on_its_batch(network):
     make, shape = NETWORKS[network]
     net, batches = filled(make()), [(batch(shape, 6, seed), torch.arange(6) % 4) for seed in range(3)]
     model = fitted(net, batches, batches[0][0])
+    # The fit lowers noise that harms, as that of a random network's batches may.
+    model.method.noise_levels(model, batches).apply(1.0)
     for member, (x, _) in enumerate(batches):
         assert_close(model.sample(x)[member], copy.deepcopy(net).train()(x), atol=1e-4, rtol=1e-4)
     with model.noise_off():

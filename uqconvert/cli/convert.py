@@ -17,7 +17,6 @@ from uqconvert.data.sources import has_split
 from uqconvert.evaluation.evaluating import score_rows
 from uqconvert.files.saving import save
 from uqconvert.fitting.calibrating import calibrate_task
-from uqconvert.fitting.guard import warn_if_worse
 from uqconvert.fitting.pipeline import Fitted, fit
 from uqconvert.hardware import resolve_device
 from uqconvert.messages import note
@@ -108,5 +107,3 @@ def print_fit(model: UncertainModel, fitted: Fitted, calibrated: bool) -> None:
             rows,
             f"On {data.size} examples held out of --data. The source may have seen them, so nothing was calibrated; --val does that.",
         )
-    if source is not None:
-        warn_if_worse(rows["source"], rows[model.title])

@@ -8,9 +8,10 @@ from uqconvert.data.sources import Data
 from uqconvert.decisions.detectors import detector_named
 from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import Columns, open_for, open_unlabelled, require_labels
-from uqconvert.evaluation.tuning import hold_draws
+from uqconvert.evaluation.tuning import hold_draws, with_chosen_spread
 from uqconvert.fitting.bounding import fit_bounds
 from uqconvert.fitting.detecting import fit_flag
+from uqconvert.fitting.guard import warn_if_worse
 from uqconvert.fitting.overlap import warn_if_shared, warn_if_trained_on
 from uqconvert.fitting.promises import Promises
 from uqconvert.fitting.schema import learn_schema
@@ -20,6 +21,7 @@ from uqconvert.inference.sampler import Request, Sampler
 from uqconvert.inference.state import Calibration
 from uqconvert.messages import note, warn
 from uqconvert.model import UncertainModel
+from uqconvert.tasks.prediction import LabelledDraws
 
 
 def calibrate(
@@ -79,7 +81,9 @@ def calibrate(
             warn_if_shared(familiar, data)
         tuning, unseen = _split(data, promises)
         model.method.tune(model, tuning)
-        calibrate_task(model, tuning, samples)
+        held = calibrate_task(model, tuning, samples)
+        if not model.deterministic:
+            warn_if_worse(model, tuning, unseen=True, held=held)
         if unseen is not None:
             flag = (
                 None
@@ -132,6 +136,10 @@ def _split(data: Data, promises: Promises) -> tuple[Data, Data | None]:
     return data, None
 
 
-def calibrate_task(model: Predictor[Sampler], val: Data, samples: int | None = None) -> None:
-    """The temperature or the fitted noise alone, with no bounds."""
-    model.update(calibration=Calibration(model.task.calibrated(hold_draws(model, val, samples=samples))))
+def calibrate_task(model: Predictor[Sampler], val: Data, samples: int | None = None) -> list[LabelledDraws]:
+    """The spread and the temperature or fitted noise, with no bounds. Returns the draws that they were fitted on."""
+    task, held = model.state.task, hold_draws(model, val, samples=samples)
+    if isinstance(model, UncertainModel) and not (model.deterministic or model.method.sets_own_noise):
+        task = with_chosen_spread(task, held)
+    model.update(calibration=Calibration(task.calibrated(held)))
+    return held

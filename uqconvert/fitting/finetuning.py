@@ -19,7 +19,9 @@ from uqconvert import distributed
 from uqconvert.data.base import Augment, Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import Columns, open_for, require_labels
-from uqconvert.evaluation.tuning import hold_draws
+from uqconvert.evaluation.tuning import hold_draws, limit_noise
+from uqconvert.fitting.guard import warn_if_worse
+from uqconvert.fitting.kept_source import keeping_source
 from uqconvert.fitting.overlap import remember_training_data
 from uqconvert.fitting.schema import learn_schema
 from uqconvert.fitting.transaction import transaction
@@ -99,6 +101,7 @@ def finetune(
             if given is None:
                 recipe = replace(recipe, batch_size=_SYNTHETIC_BATCH, adapts_statistics=False)
             identity = _identity(model, data, recipe, seed, patience, precision) if checkpoint else ""
+            has_new_head = model.fitted.untrained_head or model.task.fewest_epochs > 0
             run = Run(
                 model=model,
                 data=data,
@@ -116,15 +119,19 @@ def finetune(
                 deadline=deadline,
                 param_groups=model.param_groups,
                 attach=model.attach,
+                # A new head must learn at any cost, and synthesised inputs say little about harm.
+                checks_rate=lr is None and given is not None and not has_new_head,
             )
-            _fit(model, run)
+            with keeping_source(model):
+                _fit(model, run, real_data=given is not None)
+            _check_result(model, data, held)
             model.update(fit=replace(model.fitted, data_free=train is None, untrained_head=False))
         if given is not None:
             remember_training_data(model, given)
         return model.eval().to(home)
 
 
-def _fit(model: UncertainModel, run: Run) -> None:
+def _fit(model: UncertainModel, run: Run, real_data: bool) -> None:
     with model.noise_off():
         model.task = model.task.before_training(_summary(model, run.data, run.val))
     freeze_statistics(model, distributed.agreed(should_freeze(run, model.method.needs_new_statistics())))
@@ -132,7 +139,7 @@ def _fit(model: UncertainModel, run: Run) -> None:
     freeze_statistics(model.eval(), False)
     if not all(map(is_finite, model.parameters())):
         raise diverged("The weights became NaN or infinite")
-    _after_training(model, run.data, run.val)
+    _after_training(model, run.data if real_data else None, run.val)
 
 
 def _without_training(model: UncertainModel, train: Data | None, val: Data | None) -> None:
@@ -143,12 +150,20 @@ def _without_training(model: UncertainModel, train: Data | None, val: Data | Non
         and not model.method.lacks_spread_until_trained()
     ):
         _after_training(model, train, val)
+        _check_result(model, train, val)
 
 
 def _after_training(model: UncertainModel, train: Data | None, val: Data | None) -> None:
     if val is not None:
         model.method.tune(model, val)
+    elif train is not None and (levels := model.method.noise_levels(model, train)) is not None:
+        limit_noise(model, train, levels)
     model.task = model.task.after_training(_summary(model, train, val))
+
+
+def _check_result(model: UncertainModel, train: Data | None, val: Data | None) -> None:
+    if (data := val or train) is not None:
+        warn_if_worse(model, data, unseen=val is not None)
 
 
 def _summary(model: UncertainModel, train: Data | None, val: Data | None) -> TrainingSummary:

@@ -1,5 +1,6 @@
 """The one way from a fresh conversion to a fitted model, which the commands and `compare` share."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import Columns, require_labels
 from uqconvert.fitting.calibrating import calibrate, calibrate_task
 from uqconvert.fitting.finetuning import finetune
-from uqconvert.fitting.guard import warn_if_near_chance
+from uqconvert.fitting.guard import unguarded, warn_if_near_chance, warn_if_worse
 from uqconvert.fitting.overlap import warn_if_trained_on
 from uqconvert.fitting.schema import learn_schema
 from uqconvert.inference.predictor import Predictor
@@ -52,15 +53,23 @@ def fit(
         raise UQError("The new head from --num-classes is untrained.", "Pass labelled --data and --finetune.")
     if original is not None and (known := train or val) is not None:
         warn_if_near_chance(original, known)
-    if learns or train is not None:
-        finetune(model, train, length, val if learns else None, seed=seed, **training)
-    if not learns and train is not None and epochs is None:
-        note(f"{model.method.name} needs no training, so none is done. Pass --finetune EPOCHS for some.")
-    if val is not None and learns:
-        warn_if_trained_on(model, val)
-        calibrate_task(model, val)
-    elif val is not None:
-        calibrate(model, val, coverage=None, false_alarm=None)
+    # With no data, only the fine-tune has inputs to check the result on.
+    with nullcontext() if original is not None and train is None and val is None else unguarded():
+        if learns or train is not None:
+            finetune(model, train, length, val if learns else None, seed=seed, **training)
+        if not learns and train is not None and epochs is None:
+            note(f"{model.method.name} needs no training, so none is done. Pass --finetune EPOCHS for some.")
+        held = None
+        if val is not None and learns:
+            warn_if_trained_on(model, val)
+            held = calibrate_task(model, val)
+        elif val is not None:
+            calibrate(model, val, coverage=None, false_alarm=None)
+    if original is not None:
+        warned = unseen is not None and warn_if_worse(model, unseen, unseen=True, held=held, source=original)
+        # The part that was held out may be too small to show anything.
+        if not warned and val is None and train is not None:
+            warn_if_worse(model, train, unseen=False, source=original)
     return Fitted(unseen, original)
 
 

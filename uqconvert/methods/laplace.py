@@ -5,16 +5,19 @@ variance of the outputs takes two matrix products and no Jacobian.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from uqconvert.data.sources import Data
+from uqconvert.data.base import Data, IndexedData
+from uqconvert.data.datasets import LoaderData
 from uqconvert.errors import UQError
-from uqconvert.evaluation.tuning import held_nll, hold_draws
+from uqconvert.evaluation.tuning import NoiseLevels, held_nll, hold_draws, limit_noise
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
@@ -43,7 +46,8 @@ from uqconvert.training.loop import Recipe, Run
 _CLOSED_FORM_DRAWS, _DENSE_DRAWS = 64, 16
 _PRECISIONS = (1e-6, 1e8)
 # Validation data chooses among these multiples of the likeliest prior precision.
-_FACTORS = (1000, 100, 10, 3, 1, 0.3, 0.1, 0.01)
+_NARROWER, _WIDER = (1e6, 1e5, 1e4, 3000, 1000, 300, 100, 30, 10, 3, 1), (0.3, 0.1, 0.01)
+_FEWEST_TO_SPLIT, _EXAMPLES_PER_FEATURE, _UNSEEN_SHARE, _MOST_UNSEEN = 20, 10, 1 / 3, 128
 _LARGEST_FACTOR = 16384
 _HESSIAN_ELEMENTS = 2**23
 
@@ -195,6 +199,7 @@ class Laplace(MethodWithoutTraining[LaplaceSampler]):
     """Put a Gaussian over the last layer, from its curvature on the training data. It predicts in one pass."""
 
     name = "laplace"
+    sets_own_noise = True
     default_start = "head"
     recipe = Recipe(epochs=1, batch_size=32, trains=False)
 
@@ -203,7 +208,8 @@ class Laplace(MethodWithoutTraining[LaplaceSampler]):
         None, "The prior's precision. Default: fitted, as --prior-from says.", above=0
     )
     prior_from: Literal["evidence", "validation"] = option(
-        "evidence", "Set the prior by marginal likelihood, or by the NLL on --val."
+        "evidence",
+        "Set the prior by marginal likelihood, narrowed if that harms; or by the NLL on --val alone.",
     )
 
     def plan(self, survey: Survey, region: Region) -> Plan:
@@ -216,8 +222,14 @@ class Laplace(MethodWithoutTraining[LaplaceSampler]):
         if site not in region:
             raise UQError(f"laplace works on {site.path}, which is left out.", "Remove include and exclude.")
         own = dict(module_at(survey.net, site.path).named_parameters(recurse=False))
-        if self.structure == "kronecker" and max(own["weight"].flatten(1).shape) > _LARGEST_FACTOR:
-            raise UQError(f"{site.path} is too wide for Kronecker factors.", "Use structure='diagonal'.")
+        outputs, features = own["weight"].flatten(1).shape
+        if self.structure == "kronecker" and max(outputs, features) > _LARGEST_FACTOR:
+            raise UQError(
+                f"The last layer ('{site.path}') is too wide for Kronecker factors: with {features:,} features and "
+                f"{outputs:,} outputs they would take {4 * (outputs**2 + features**2) / 1e9:,.1f} GB. "
+                f"The limit is {_LARGEST_FACTOR:,} of either.",
+                f"Use structure='diagonal' (--structure diagonal), which takes {4 * outputs * (features + 1) / 1e6:,.1f} MB.",
+            )
         tensors = [name for name in ("weight", "bias") if name in own]
         settings = {"tensors": tensors, "closed_form": survey.output.ndim <= 2}
         notes = ("Only the last layer gets a posterior, wherever the chosen part starts.",)
@@ -233,26 +245,51 @@ class Laplace(MethodWithoutTraining[LaplaceSampler]):
 
     @torch.no_grad()
     def fit(self, model: Predictor[LaplaceSampler], run: Run) -> None:
-        sampler = model.sampler
-        posterior = sampler.posterior
-        (_fit_kronecker if posterior.kronecker else _fit_diagonal)(run, sampler)
-        likeliest = likeliest_precision(posterior.curvature, posterior.matrix(sampler.net))
-        model.remember(likeliest_prior_precision=likeliest)
-        _set_prior(model, self.prior_precision or likeliest)
+        sampler, floor = model.sampler, 0.0
+        curvature = _Kronecker(run, sampler) if sampler.posterior.kronecker else _Diagonal(run, sampler)
+        rest, unseen = self._split(run, sampler)
+        curvature.add(rest)
+        if unseen is not None:
+            likeliest = _settle(model, curvature)
+            limit_noise(model, unseen, _levels(model, likeliest))
+            limited = model.fitted.facts["prior_precision"]
+            floor = limited if limited > likeliest else 0.0
+            curvature.add(unseen)
+        likeliest = _settle(model, curvature)
+        _set_prior(model, self.prior_precision or max(likeliest, floor))
         if self.prior_precision is None:
             note(f"The marginal likelihood is highest at a prior precision of {likeliest:.4g}.")
 
+    def _split(self, run: Run, sampler: LaplaceSampler) -> tuple[Data, Data | None]:
+        """With few examples for each feature, the posterior is narrow at those and can be huge at any other.
+
+        So the prior is checked on some of them before their curvature is added.
+        """
+        size, features = run.data.size or 0, sampler.posterior.curvature.shape[1]
+        is_little = _FEWEST_TO_SPLIT <= size < _EXAMPLES_PER_FEATURE * features
+        if self.prior_precision or not is_little or not isinstance(run.data, IndexedData | LoaderData):
+            return run.data, None
+        return run.data.hold_out(min(_UNSEEN_SHARE, _MOST_UNSEEN / size), run.seed)
+
+    def noise_levels(self, model: Predictor[LaplaceSampler], data: Data) -> NoiseLevels | None:
+        return (
+            None if self.prior_precision else _levels(model, model.fitted.facts["likeliest_prior_precision"])
+        )
+
     def tune(self, model: Predictor[LaplaceSampler], val: Data) -> None:
-        """By the NLL with no temperature, which could stand in for the probit at any prior."""
+        """With prior_from="validation", by the NLL with no temperature, which could stand in for the probit."""
 
         def nll(precision: float) -> float:
             _set_prior(model, precision)
             return held_nll(model.task.uncalibrated(), hold_draws(model, val))
 
         if self.prior_precision is None and self.prior_from == "validation":
-            best = min((f * model.fitted.facts["likeliest_prior_precision"] for f in _FACTORS), key=nll)
+            likeliest = model.fitted.facts["likeliest_prior_precision"]
+            best = min((factor * likeliest for factor in (*_NARROWER, *_WIDER)), key=nll)
             _set_prior(model, best)
             note(f"Chose a prior precision of {best:.4g} by validation NLL.")
+        else:
+            super().tune(model, val)
 
 
 def _set_prior(model: Predictor[LaplaceSampler], precision: float) -> None:
@@ -260,33 +297,77 @@ def _set_prior(model: Predictor[LaplaceSampler], precision: float) -> None:
     model.remember(prior_precision=precision)
 
 
-def _passes(run: Run, sampler: LaplaceSampler) -> Iterator[tuple[Tensor, Tensor]]:
-    with progress(
-        "Measuring curvature", run.data.batch_count(run.recipe.batch_size), run.show_progress
-    ) as advance:
-        for x, _ in run.batches(augment=True):
-            features, outputs = features_and_outputs(sampler, sampler.path, run.model.inputs(x), plain=False)
-            require_finite(features, outputs)
-            yield features, outputs
-            advance("")
+def _levels(model: Predictor[LaplaceSampler], likeliest: float) -> NoiseLevels:
+    """The marginal likelihood takes these examples for all that the source saw, so its prior errs on the wide side."""
+    values, current = (
+        [factor * likeliest for factor in _NARROWER],
+        model.sampler.posterior.prior_precision.item(),
+    )
+    return NoiseLevels("prior_precision", values, partial(_set_prior, model), likeliest, current)
 
 
-def _fit_kronecker(run: Run, sampler: LaplaceSampler) -> None:
-    factors = KroneckerFactors(run.model.task.likelihood.curvature)
-    for features, outputs in _passes(run, sampler):
-        factors.add(features, outputs)
-    basis, posterior = factors.decomposed(), sampler.posterior
-    posterior.curvature.copy_(basis.values)
-    posterior.bases[0].copy_(basis.outputs)
-    posterior.bases[1].copy_(basis.features)
+class _Curvature(ABC):
+    """A sum over the examples that have been added."""
+
+    def __init__(self, run: Run, sampler: LaplaceSampler) -> None:
+        self.run, self.sampler = run, sampler
+
+    def add(self, data: Data) -> None:
+        run, sampler = self.run, self.sampler
+        with progress(
+            "Measuring curvature", data.batch_count(run.recipe.batch_size), run.show_progress
+        ) as advance:
+            for x, _ in run.batches(data=data, augment=True):
+                features, outputs = features_and_outputs(
+                    sampler, sampler.path, run.model.inputs(x), plain=False
+                )
+                require_finite(features, outputs)
+                self.add_batch(features, outputs)
+                advance("")
+
+    @abstractmethod
+    def add_batch(self, features: Tensor, outputs: Tensor) -> None: ...
+
+    @abstractmethod
+    def write(self, posterior: HeadPosterior) -> None: ...
 
 
-def _fit_diagonal(run: Run, sampler: LaplaceSampler) -> None:
-    matrix, total = sampler.posterior.matrix(sampler.net), sampler.posterior.curvature.zero_()
-    for features, outputs in _passes(run, sampler):
-        rows = features @ matrix.T
+class _Kronecker(_Curvature):
+    def __init__(self, run: Run, sampler: LaplaceSampler) -> None:
+        super().__init__(run, sampler)
+        self.factors = KroneckerFactors(run.model.task.likelihood.curvature)
+
+    def add_batch(self, features: Tensor, outputs: Tensor) -> None:
+        self.factors.add(features, outputs)
+
+    def write(self, posterior: HeadPosterior) -> None:
+        basis = self.factors.decomposed()
+        posterior.curvature.copy_(basis.values)
+        posterior.bases[0].copy_(basis.outputs)
+        posterior.bases[1].copy_(basis.features)
+
+
+class _Diagonal(_Curvature):
+    def __init__(self, run: Run, sampler: LaplaceSampler) -> None:
+        super().__init__(run, sampler)
+        self.matrix = sampler.posterior.matrix(sampler.net)
+        self.total = torch.zeros_like(self.matrix)
+
+    def add_batch(self, features: Tensor, outputs: Tensor) -> None:
+        rows = features @ self.matrix.T
         # Where the output is resized, each of the layer's positions stands for several of the output's.
         repeats = outputs.numel() / rows.numel()
-        total.addmm_(
-            _row_curvatures(run.model.task.likelihood.curvature, rows).T, features.square(), alpha=repeats
-        )
+        curvatures = _row_curvatures(self.run.model.task.likelihood.curvature, rows)
+        self.total.addmm_(curvatures.T, features.square(), alpha=repeats)
+
+    def write(self, posterior: HeadPosterior) -> None:
+        posterior.curvature.copy_(self.total)
+
+
+def _settle(model: Predictor[LaplaceSampler], curvature: _Curvature) -> float:
+    """Give the posterior this curvature and its likeliest prior, which is returned."""
+    curvature.write(posterior := model.sampler.posterior)
+    likeliest = likeliest_precision(posterior.curvature, posterior.matrix(model.sampler.net))
+    model.remember(likeliest_prior_precision=likeliest)
+    _set_prior(model, likeliest)
+    return likeliest

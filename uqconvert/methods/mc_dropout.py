@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
-from uqconvert.evaluation.tuning import choose_noise
 from uqconvert.graph.built_in_dropout import built_in_dropout
+from uqconvert.evaluation.tuning import NoiseLevels
 from uqconvert.graph.dropout_calls import take_over_calls
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import Region, blocks, channel_axis_of
@@ -21,13 +21,14 @@ from uqconvert.inference.noise import NoiseLayer
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import NetworkSampler, Sampler
 from uqconvert.method import Method, S, Setup
+from uqconvert.methods.shared.levels import scaled_levels
 from uqconvert.options import option
 from uqconvert.training.loop import Recipe
 
 INSERTED, TAKEN_OVER = "inserted", "taken-over"
 _WORDING = {INSERTED: "dropout inserted before it", TAKEN_OVER: "its dropout kept on"}
 _DEFAULT_RATE = 0.05
-_RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
+_RATES = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 _DRAWS = 16
 
 
@@ -95,6 +96,7 @@ class MCDropout(DropoutOptions[Sampler]):
     """
 
     name = "mc-dropout"
+    sets_own_noise = True
 
     def first_module(self, survey: Survey) -> str:
         return "all" if self._only_own_dropout(survey) else super().first_module(survey)
@@ -178,18 +180,24 @@ class MCDropout(DropoutOptions[Sampler]):
             take_over_calls(owner, layers, net if owner in entered_sideways else owner)
         return NetworkSampler(net.to(setup.example.tensors()[0].device), samples=_DRAWS)
 
-    def tune(self, model: Predictor[Sampler], val: Data) -> None:
-        """Choose the rate of inserted dropout. The model's own was trained at its rate, and keeps it."""
+    def noise_levels(self, model: Predictor[Sampler], data: Data) -> NoiseLevels | None:
+        """The rate of inserted dropout. The model's own was trained at its rate, and is only ever lowered."""
+        if self.p is not None:
+            return None
         inserted = [
             module.inserted_dropout for module in model.modules() if isinstance(module, DropoutBefore)
         ]
+        own = [module for module in model.modules() if isinstance(module, Dropout) and module not in inserted]
 
         def set_rate(rate: float) -> None:
             for layer in inserted:
                 layer.rate.fill_(rate)
 
-        if self.p is None and inserted:
-            choose_noise(model, val, "p", _RATES, set_rate)
+        if inserted:
+            return NoiseLevels("p", _RATES, set_rate, _DEFAULT_RATE, inserted[0].p)
+        return scaled_levels(
+            model, "rate_factor", [layer.rate for layer in own], lambda _, rate, by: rate * by
+        )
 
 
 def _site_name(edit: Edit) -> str:

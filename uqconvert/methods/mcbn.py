@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from uqconvert.data.base import IndexedData
+from uqconvert.data.base import Data, IndexedData
 from uqconvert.data.datasets import LoaderData
 from uqconvert.errors import UQError
+from uqconvert.evaluation.tuning import NoiseLevels
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import has_statistics
 from uqconvert.graph.plan import Edit, Plan
@@ -25,6 +26,7 @@ from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.messages import progress
 from uqconvert.method import Setup, usable
+from uqconvert.methods.shared.levels import levels_towards_source
 from uqconvert.methods.shared.posterior.buffers import widened
 from uqconvert.methods.shared.posterior.statistics import statistic_names, using_batch_statistics
 from uqconvert.methods.shared.posterior.stored import StoredSampler
@@ -38,6 +40,7 @@ class MCBN(MethodWithoutTraining[StoredSampler]):
     """Give each member the BatchNorm statistics of one training batch. A smaller --batch-size is more noise."""
 
     name = "mcbn"
+    sets_own_noise = True
     recipe = Recipe(epochs=1, trains=False)
 
     members: int = option(16, "The number of batches, and so of draws.", at_least=2, at_most=MAX_MEMBERS)
@@ -65,6 +68,11 @@ class MCBN(MethodWithoutTraining[StoredSampler]):
                 require_finite(*statistics.values())
                 sampler.sets.store(member, statistics)
                 advance("")
+        model.remember(sample_share=1.0)
+
+    def noise_levels(self, model: Predictor[StoredSampler], data: Data) -> NoiseLevels:
+        """Towards the source's own statistics, since the batches' mean may be as harmful as their spread."""
+        return levels_towards_source(model)
 
 
 def _is_batch_norm(module: nn.Module) -> bool:

@@ -114,7 +114,8 @@ class MIMO(Method[Sampler]):
 
     name = "mimo"
     default_start = "all"
-    recipe = Recipe(lr=0.01, epochs=1)
+    # Every batch of mixed inputs pulls the network away from the source in the same direction.
+    recipe = Recipe(lr=0.01, epochs=1, trial_reach=6.0)
 
     members: int = option(2, "The number of inputs and of heads.", at_least=2, at_most=MAX_MEMBERS)
     input_repetition: float = option(

@@ -89,7 +89,7 @@ class SWAG(GaussianMethod):
     name = "swag"
     varies_weights = True
     recipe = Recipe(lr=0.01, epochs=1)
-    default_share, shares = 0.05, (0.008, 0.025, 0.05, 0.1, 0.2)
+    default_share, shares = 0.05, (0.008, 0.015, 0.025, 0.05, 0.1, 0.2)
 
     rank: int = option(
         8,

@@ -106,7 +106,7 @@ class TRADI(GaussianMethod):
     name = "tradi"
     varies_weights = True
     recipe = Recipe(lr=0.002, epochs=1)
-    default_share, shares = 0.15, (0.01, 0.05, 0.15, 0.25, 0.4)
+    default_share, shares = 0.15, (0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.4)
 
     covariance: Literal["diagonal", "random-features"] = option(
         "diagonal", "Draw each weight on its own, or correlate the weights of a layer that have close values."

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from uqconvert.data.base import Data
+from uqconvert.evaluation.tuning import NoiseLevels
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
@@ -20,6 +22,7 @@ from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Criterion, NetworkSampler
 from uqconvert.method import Handle, Setup
+from uqconvert.methods.shared.levels import scaled_levels
 from uqconvert.methods.shared.members import with_own_rate
 from uqconvert.methods.shared.posterior.buffers import typical_size
 from uqconvert.methods.shared.posterior.coverage import covered_names, tensors_at, weights_plan
@@ -33,14 +36,17 @@ _DRAWS = 16
 _RHO_RATE_FACTOR, _HIGHEST_RHO_RATE = 100, 0.05
 
 
+def _inverse_softplus(std: Tensor) -> Tensor:
+    return std + (-torch.expm1(-std)).log()
+
+
 class FactorisedWeights(Variation):
     def __init__(self, net: nn.Module, names: Sequence[str], prior: Prior, delta: float) -> None:
         super().__init__()
         self.covered, self.prior, self.rho = list(names), prior, nn.ParameterList()
         for index, weights in enumerate(tensors_at(net, names)):
             std = (delta * typical_size(weights)).minimum(prior.std[index])
-            inverse_softplus = std + (-torch.expm1(-std)).log()
-            self.rho.append(nn.Parameter(torch.full_like(weights, inverse_softplus.item())))
+            self.rho.append(nn.Parameter(torch.full_like(weights, _inverse_softplus(std).item())))
 
     def names(self) -> Sequence[str]:
         return self.covered
@@ -121,6 +127,7 @@ class VI(MethodWithPrior[VariationalSampler]):
 
     name = "vi"
     varies_weights = True
+    sets_own_noise = True
     recipe = Recipe(optimizer="adam", lr=1e-4, epochs=1, max_gradient_norm=None)
 
     delta: float = option(
@@ -148,6 +155,13 @@ class VI(MethodWithPrior[VariationalSampler]):
             run.train()
         finally:
             sampler.examples = self.dataset_size
+        model.remember(std_factor=1.0)
+
+    def noise_levels(self, model: Predictor[VariationalSampler], data: Data) -> NoiseLevels:
+        rhos = list(model.sampler.weights.rho)
+        return scaled_levels(
+            model, "std_factor", rhos, lambda _, rho, by: _inverse_softplus(F.softplus(rho) * by)
+        )
 
     def param_groups(self, model: Predictor[VariationalSampler], lr: float) -> list[dict[str, Any]]:
         rate = max(min(lr * _RHO_RATE_FACTOR, _HIGHEST_RHO_RATE), lr)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from uqconvert.data.base import Data
 from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.data.targets import Names, TargetReader
-from uqconvert.options import check_options
+from uqconvert.options import check_options, check_range
 from uqconvert.tasks.measures import Measures
 from uqconvert.tasks.prediction import Draws, LabelledDraws, Prediction
 
@@ -133,9 +133,12 @@ class Task(ABC):
     # What `calibrated` fits, as the tables name it.
     calibration: ClassVar[str] = "temperature"
     outputs: int = 0
+    # Calibration's factor on each draw's distance from the mean of the draws.
+    spread_factor: float = 1.0
 
     def __post_init__(self) -> None:
         check_options(self)
+        check_range("spread_factor", self.spread_factor, above=0, at_most=1)
 
     @property
     @abstractmethod
@@ -185,6 +188,10 @@ class Task(ABC):
     @abstractmethod
     def calibrated(self, batches: Sequence[LabelledDraws], quiet: bool = False) -> Self:
         """The NLL on `batches` must not rise."""
+
+    def with_known_noise(self, batches: Sequence[LabelledDraws]) -> Self:
+        """A task that gives an NLL on `batches` with as little fitted to them as it can."""
+        return self
 
     @abstractmethod
     def uncalibrated(self) -> Self: ...

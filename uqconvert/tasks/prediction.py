@@ -72,6 +72,16 @@ def joined(chunks: Iterable[Draws]) -> Iterator[Draws]:
             yield replace(first, outputs=torch.cat([chunk.outputs for chunk in (first, *others)]))
 
 
+def narrowed(chunks: Iterable[Draws], factor: float) -> Iterable[Draws]:
+    """Each draw at `factor` times its distance from their mean. Unless that is 1, all are in memory at once."""
+    if factor == 1:
+        return chunks
+    chunks = list(chunks)
+    total = sum(chunk.weight * len(chunk.outputs) for chunk in chunks)
+    centre = torch.stack([widened(chunk.outputs).sum(0) * (chunk.weight / total) for chunk in chunks]).sum(0)
+    return [replace(chunk, outputs=centre + factor * (chunk.outputs - centre)) for chunk in chunks]
+
+
 class Distribution(Protocol):
     """A regression model's predictive distribution."""
 

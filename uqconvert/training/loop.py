@@ -3,7 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from statistics import fmean
 from typing import Any, Literal
 
 import torch
@@ -17,10 +20,13 @@ from uqconvert.hardware import computing_in
 from uqconvert.inference.noise import seeded_generator
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
-from uqconvert.messages import progress
+from uqconvert.messages import note, progress
 from uqconvert.training.parallel import align_generators, loss_function
 from uqconvert.training.resuming import RunCheckpoint
 from uqconvert.training.stopping import EarlyStopping
+from uqconvert.training.trial_step import safe_factor, undone
+
+_TRIAL_EXAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Recipe:
     adapts_statistics: bool = True
     data_free: bool = False
     trains: bool = True
+    # How many first steps long the trial step is. Momentum makes later steps longer than the first.
+    trial_reach: float = 2.0
 
 
 def cosine(done: float) -> float:
@@ -69,6 +77,8 @@ class Run:
     attach: Callable[[torch.optim.Optimizer], Any]
     deadline: float = math.inf
     stage: int = 0
+    # Whether the rate is a default, which a trial step may lower.
+    checks_rate: bool = False
 
     def batches(
         self, *key: object, data: Data | None = None, augment: bool = False, shared: bool = False
@@ -125,6 +135,8 @@ class Run:
         `after_step` gets the steps done and the total. Each call is one stage, which a resumed run skips
         if it was finished, and returns False; so whatever a stage produces must be in the `state_dict`."""
         self.stage += 1
+        if self.checks_rate and self.stage == 1 and optimizer is None:
+            self._lower_rate_if_harmful(data or self.data)
         if self.checkpoint.has_finished(self.stage):
             return False
         optimizer = optimizer or self.optimizer()
@@ -146,6 +158,62 @@ class Run:
             self.model.eval().zero_grad(set_to_none=True)
         return True
 
+    def _lower_rate_if_harmful(self, data: Data) -> None:
+        """It runs before anything is restored, so a resumed run finds the same rate."""
+        model, recipe, seed = self.model, self.recipe, self._seed("trial noise")
+        wanted = 1 + math.ceil(_TRIAL_EXAMPLES / recipe.batch_size)
+        batches = list(islice(self.batches("trial", data=data, augment=True), wanted))
+        prepared = [(model.inputs(x), y) for x, y in batches]
+        judged = [each for each in prepared[1:] if 2 * each[0].batch_size >= recipe.batch_size] or prepared[
+            :1
+        ]
+
+        def loss() -> float:
+            """Of the prediction with noise off, which is what a user would lose."""
+            losses, likelihood = [], model.task.likelihood
+            with _seeded(seed, model.device), computing_in(self.precision, model.device):
+                for inputs, y in judged:
+                    outputs = model.sampler.centre(inputs)
+                    if y is not None:
+                        losses.append(likelihood.loss(outputs, y.to(model.device)).item())
+                    elif self.teacher is not None:
+                        losses.append(likelihood.divergence(outputs, self.teacher(inputs)).item())
+            return fmean(losses)
+
+        optimizer = self.optimizer()
+        with undone(model), _seeded(seed, model.device), torch.enable_grad():
+            self.loss_on(*batches[0], model.loss).backward()
+            self.clip_gradients(optimizer)
+            examples = data.size or self.steps_per_epoch(data) * recipe.batch_size
+            factor = distributed.agreed(
+                safe_factor(optimizer, loss, recipe.trial_reach, examples * recipe.epochs)
+            )
+        if factor < 1:
+            self.recipe = replace(recipe, lr=recipe.lr * factor)
+            note(
+                f"A trial step at the default learning rate of {recipe.lr:g} harms this network, so the rate is "
+                f"{self.recipe.lr:.2g}. --lr (lr=) sets another."
+            )
+
+    def loss_on(self, x: Any, y: Tensor | None, loss: Callable[..., Tensor]) -> Tensor:
+        softening = 1.0 if y is None else self.recipe.softening
+        with computing_in(self.precision, self.model.device):
+            teacher = self.teacher(self.model.inputs(x)) if self.teacher else None
+            return loss(x, y, teacher=teacher, distil=self.recipe.distil, softening=softening)
+
+    def clip_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.recipe.max_gradient_norm:
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_gradient_norm, foreach=True)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        # torch.manual_seed takes a millisecond for each kind of accelerator that is not in use.
+        (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+        yield
+
 
 class _Stage:
     def __init__(
@@ -164,7 +232,6 @@ class _Stage:
             after_step,
         )
         self.rates = [group["lr"] for group in optimizer.param_groups]
-        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.steps = run.steps_per_epoch(data)
         self.repeats = run._repeats(data.batch_count(run.recipe.batch_size) or self.steps)
         self.device, self.loss = run.model.device, loss_function(run.model)
@@ -172,12 +239,7 @@ class _Stage:
     def epoch(self, epoch: int, seed: int, advance: Callable[[str], None]) -> None:
         run, done = self.run, epoch * self.steps
         run.model.train()
-        with (
-            torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []),
-            torch.enable_grad(),
-        ):
-            # torch.manual_seed takes a millisecond for each kind of accelerator that is not in use.
-            (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
+        with _seeded(seed, self.device), torch.enable_grad():
             for x, y in run.batches(run.stage, epoch, data=self.data, augment=True, shared=True):
                 for _ in range(self.repeats):
                     loss = self._step(x, y, done)
@@ -188,17 +250,13 @@ class _Stage:
         run, total = self.run, self.steps * self.run.recipe.epochs
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.schedule(min(done / total, 1))
-        softening = 1.0 if y is None else run.recipe.softening
-        with computing_in(run.precision, self.device):
-            teacher = run.teacher(run.model.inputs(x)) if run.teacher else None
-            loss = self.loss(x, y, teacher=teacher, distil=run.recipe.distil, softening=softening)
+        loss = run.loss_on(x, y, self.loss)
         if not math.isfinite(value := distributed.mean_over_processes(loss).item()):
             raise diverged(f"The loss became {value} at step {done + 1}")
         self.optimizer.zero_grad(set_to_none=True)
         loss.backward()
         align_generators(self.device)
-        if run.recipe.max_gradient_norm:
-            torch.nn.utils.clip_grad_norm_(self.parameters, run.recipe.max_gradient_norm, foreach=True)
+        run.clip_gradients(self.optimizer)
         self.optimizer.step()
         if self.after_step:
             self.after_step(done + 1, total)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from uqconvert.data.base import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import require_labels
+from uqconvert.evaluation.tuning import NoiseLevels
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
@@ -23,6 +25,7 @@ from uqconvert.method import Setup
 from uqconvert.methods.hmc.chains import Chain, Hamiltonian, RandomWalk
 from uqconvert.methods.hmc.diagnostics import effective_sample_size, r_hat
 from uqconvert.methods.hmc.targets import HeadTarget, NetworkTarget, Target
+from uqconvert.methods.shared.levels import levels_towards_source
 from uqconvert.methods.shared.posterior.batches import elements
 from uqconvert.methods.shared.posterior.coverage import (
     covered_names,
@@ -59,6 +62,7 @@ class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
 
     name = "hmc"
     varies_weights = True
+    sets_own_noise = True
     default_start = "head"
     recipe = Recipe(epochs=1, trains=False)
     fits_new_head = True
@@ -131,8 +135,13 @@ class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
             "r_hat": r_hat(watched).max().item(),
             "effective_sample_size": effective_sample_size(watched).min().item(),
         }
-        model.remember(diagnostics=diagnostics)
+        model.remember(diagnostics=diagnostics, sample_share=1.0)
         _report(**diagnostics)
+
+    def noise_levels(self, model: Predictor[StoredSampler], data: Data) -> NoiseLevels | None:
+        """A new head has no source to go back to, and a prior that the user chose is theirs."""
+        has_default_prior = self.prior_std is None and self.prior_mean == "source"
+        return levels_towards_source(model) if has_default_prior and model.plan.head is None else None
 
     def _run_chain(
         self, target: Target, number: int, seed: int, advance: Callable[[str], None]

@@ -11,6 +11,7 @@ import torch
 from uqconvert.data.base import Batch
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
+from uqconvert.evaluation.tuning import NoiseLevels
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
@@ -44,6 +45,7 @@ class Moments(DropoutOptions[MomentSampler], CompositeMethod[MomentSampler]):
     """
 
     name = "moments"
+    sets_own_noise = True
 
     def gather(self, sources: Sequence[Any], convert: Callable[..., UncertainModel]) -> Composition:
         if len(sources) != 1:
@@ -86,6 +88,10 @@ class Moments(DropoutOptions[MomentSampler], CompositeMethod[MomentSampler]):
         part.method.fit(part, replace(run, model=part))
         if run.val is None and model.sampler.corrections.factors.numel():
             _fit_corrections(model, *_training_inputs(model, run.data))
+
+    def noise_levels(self, model: Predictor[MomentSampler], data: Data) -> NoiseLevels | None:
+        part = _part(model)
+        return part.method.noise_levels(model if isinstance(part.method, MCDropout) else part, data)
 
     def tune(self, model: Predictor[MomentSampler], val: Data) -> None:
         part, inputs = _part(model), _first_inputs(model, val)

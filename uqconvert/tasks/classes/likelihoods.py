@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from uqconvert.distributed import batch_mean
 from uqconvert.errors import UQError
 from uqconvert.tasks.base import Likelihood
-from uqconvert.tasks.prediction import ClassPrediction, Draws, widened
+from uqconvert.tasks.prediction import ClassPrediction, Draws, narrowed, widened
 
 IGNORED = -100
 
@@ -80,6 +80,7 @@ class Categorical(Likelihood[ClassPrediction]):
     name: str
     temperature: float = 1.0
     class_axis: int = 1
+    spread_factor: float = field(default=1.0, kw_only=True)
 
     def logits(self, outputs: Tensor) -> Tensor:
         """[draws, batch, classes, ...] from raw outputs [draws, batch, ...]."""
@@ -133,7 +134,7 @@ class Categorical(Likelihood[ClassPrediction]):
 
     def combine(self, draws: Iterable[Draws]) -> ClassPrediction:
         mean = _RunningMean()
-        for chunk in draws:
+        for chunk in narrowed(draws, self.spread_factor):
             closed = chunk.spread.mean_logits(chunk.outputs[0], self.temperature) if chunk.spread else None
             closed = None if closed is None else self.logits(closed[None])[0]
             mean.add(

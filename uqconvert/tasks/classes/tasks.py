@@ -26,7 +26,7 @@ class ClassTask(Task):
 
     @property
     def likelihood(self) -> Categorical:
-        return Categorical(self.name, self.temperature)
+        return Categorical(self.name, self.temperature, spread_factor=self.spread_factor)
 
     @property
     def scorer(self) -> ClassScorer:
@@ -36,7 +36,7 @@ class ClassTask(Task):
         return replace(self, temperature=fit_temperature(self.likelihood, batches, quiet))
 
     def uncalibrated(self) -> Self:
-        return replace(self, temperature=1.0)
+        return replace(self, temperature=1.0, spread_factor=1.0)
 
     def _sized(self, output: Tensor, fits: bool) -> Self:
         if fits:
@@ -75,7 +75,14 @@ class Segmentation(ClassTask):
 
     @property
     def likelihood(self) -> PixelCategorical:
-        return PixelCategorical(self.name, self.temperature, 1, self.outputs == 1, self.ignore_index)
+        return PixelCategorical(
+            self.name,
+            self.temperature,
+            1,
+            self.outputs == 1,
+            self.ignore_index,
+            spread_factor=self.spread_factor,
+        )
 
     @property
     def reader(self) -> Masks:
@@ -95,7 +102,7 @@ class Multilabel(ClassTask):
 
     @property
     def likelihood(self) -> Categorical:
-        return Bernoulli(self.name, self.temperature)
+        return Bernoulli(self.name, self.temperature, spread_factor=self.spread_factor)
 
     @property
     def reader(self) -> TargetReader:
@@ -117,7 +124,7 @@ class Binary(ClassTask):
 
     @property
     def likelihood(self) -> Categorical:
-        return SingleBernoulli(self.name, self.temperature)
+        return SingleBernoulli(self.name, self.temperature, spread_factor=self.spread_factor)
 
     @property
     def reader(self) -> TargetReader:

@@ -1,7 +1,7 @@
 """The predictive distribution: a weighted mixture over the draws of each one's mean plus its noise."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -159,14 +159,21 @@ def by_target(values: Tensor, like: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def likeliest_factors(batches: Sequence[tuple[Mixture, Tensor]], current: Tensor, floor: Tensor) -> Tensor:
-    """For each target, the factor on the noise with the lowest NLL: a grid, then ever smaller steps.
+def likeliest_factors(
+    batches: Sequence[tuple[Mixture, Tensor]],
+    current: Tensor,
+    floor: Tensor,
+    penalty: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """For each target, the factor on the noise with the lowest NLL plus `penalty`: a grid, then ever smaller steps.
 
     Residuals count as at least `floor`, since a perfect fit would leave no noise at all.
     """
 
     def nll(factors: Tensor) -> Tensor:
-        return -mean_by_target([mixture.scaled(by_target(factors, y)).log_prob(y) for mixture, y in batches])
+        return penalty(factors) - mean_by_target(
+            [mixture.scaled(by_target(factors, y)).log_prob(y) for mixture, y in batches]
+        )
 
     def best_of(candidates: list[Tensor], losses: list[Tensor]) -> tuple[Tensor, Tensor]:
         loss, index = torch.stack(losses).nan_to_num(math.inf).min(0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from uqconvert.distributed import batch_mean
 from uqconvert.errors import UQError
 from uqconvert.tasks.base import Likelihood
-from uqconvert.tasks.prediction import Draws, LabelledDraws, RegressionPrediction, widened
+from uqconvert.tasks.prediction import Draws, LabelledDraws, RegressionPrediction, narrowed, widened
 from uqconvert.tasks.regression.distribution import (
     Mixture,
     Part,
@@ -24,6 +24,8 @@ from uqconvert.tasks.regression.heads import Head, NoHead, information
 _MOST_TARGETS_WITH_COVARIANCE = 256
 # Fitted noise is at least this share of the targets' standard deviation.
 _LEAST_NOISE = 1e-4
+# With its prior, the variance of Gaussian noise is the sum of squares over this many examples less than there are.
+_PRIOR_EXAMPLES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
     target_std: tuple[float, ...]
     noise: tuple[float, ...]
     noise_factor: tuple[float, ...]
+    spread_factor: float
 
     def point_estimate(self, outputs: Tensor) -> Tensor:
         if isinstance(self.head, NoHead):
@@ -119,7 +122,7 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         return Mixture(parts)
 
     def combine(self, draws: Iterable[Draws]) -> RegressionPrediction:
-        chunks = list(draws)
+        chunks = list(narrowed(draws, self.spread_factor))
         mixture = self._mixture(chunks)
         like = mixture.parts[0].means[0]
         if self.noise_factor:
@@ -164,8 +167,11 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
     def without_noise(self, outputs: Tensor) -> Tensor:
         return self.combine([Draws(outputs[None])]).mean
 
-    def likeliest_factors(self, batches: Sequence[LabelledDraws]) -> tuple[float, ...]:
-        mixtures = [self._mixture(draws) for draws, _ in batches]
+    def likeliest_factors(
+        self, batches: Sequence[LabelledDraws], cautious: bool = False
+    ) -> tuple[float, ...]:
+        """`cautious` adds a prior against small noise, which a few lucky examples would otherwise give."""
+        mixtures = [self._mixture(narrowed(draws, self.spread_factor)) for draws, _ in batches]
         targets = [
             self._in_network_units(y, each.mean) for each, (_, y) in zip(mixtures, batches, strict=True)
         ]
@@ -173,7 +179,13 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         spread = mean_by_target([(y - centre).square() for y in targets]).sqrt()
         current = spread.new_tensor(self.noise_factor or (1.0,) * self.outputs)
         floor = _LEAST_NOISE * spread.where(spread > 0, 1.0)
-        factors = likeliest_factors(list(zip(mixtures, targets, strict=True)), current, floor)
+        weight = min(_PRIOR_EXAMPLES / sum(y[:, 0].numel() for y in targets), 0.25) * cautious
+
+        def penalty(factors: Tensor) -> Tensor:
+            # A noise that is known may be exceeded freely, but nothing pushes it up.
+            return -weight * (factors.clamp_max(1) if self.noise else factors).log()
+
+        factors = likeliest_factors(list(zip(mixtures, targets, strict=True)), current, floor, penalty)
         if not factors.isfinite().all():
             raise UQError(
                 "The noise cannot be fitted, since the predictions or the targets are not finite.",

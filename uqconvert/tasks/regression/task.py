@@ -81,7 +81,16 @@ class Regression(Task):
 
     @cached_property
     def likelihood(self) -> RegressionLikelihood:
-        names = ("outputs", "flat", "tau", "target_mean", "target_std", "noise", "noise_factor")
+        names = (
+            "outputs",
+            "flat",
+            "tau",
+            "target_mean",
+            "target_std",
+            "noise",
+            "noise_factor",
+            "spread_factor",
+        )
         return RegressionLikelihood(
             head=head_named(self.head, self.components), **{name: getattr(self, name) for name in names}
         )
@@ -168,7 +177,11 @@ class Regression(Task):
 
     def calibrated(self, batches: Sequence[LabelledDraws], quiet: bool = False) -> Self:
         fixed = self.tau is not None or (self.length_scale is not None and bool(self.noise))
-        fitted = self if fixed else replace(self, noise_factor=self.likelihood.likeliest_factors(batches))
+        fitted = (
+            self
+            if fixed
+            else replace(self, noise_factor=self.likelihood.likeliest_factors(batches, cautious=True))
+        )
         if quiet:
             return fitted
         self._warn_if_head_is_constant(batches)
@@ -194,10 +207,13 @@ class Regression(Task):
         taus = self.likelihood.precisions()
         return "tau = " + ", ".join(f"{tau:.4g}" for tau in taus[:8]) + ", ..." * (len(taus) > 8)
 
+    def with_known_noise(self, batches: Sequence[LabelledDraws]) -> Self:
+        return self.calibrated(batches, quiet=True)
+
     def uncalibrated(self) -> Self:
-        return replace(self, noise_factor=())
+        return replace(self, noise_factor=(), spread_factor=1.0)
 
     def for_source(self) -> Self:
         """Noise that was fitted beside the model's own spread is too small for the source."""
         noise = self.noise if self.length_scale is not None else ()
-        return replace(self, head="none", components=_DEFAULT_COMPONENTS, noise=noise, noise_factor=())
+        return replace(self.uncalibrated(), head="none", components=_DEFAULT_COMPONENTS, noise=noise)

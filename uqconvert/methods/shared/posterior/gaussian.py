@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from uqconvert.data.sources import Batch, Data
 from uqconvert.evaluation.scoring import batch_size_for
-from uqconvert.evaluation.tuning import choose_noise
+from uqconvert.evaluation.tuning import NoiseLevels
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import updates_statistics
 from uqconvert.graph.plan import Edit, Plan
@@ -39,6 +39,8 @@ from uqconvert.tasks.prediction import Draws
 from uqconvert.training.loop import Run
 
 _OWN_STATISTICS = "statistics"
+# Levels below every method's own `shares`, for networks that tolerate next to no noise.
+_FAINT_SHARES = (0.0003, 0.002)
 # Standard normal noise, from a site's name and a shape.
 Noise = Callable[[str, Sequence[int]], Tensor]
 
@@ -193,6 +195,7 @@ class GaussianMethod(Method[GaussianSampler]):
 
     default_share: ClassVar[float]
     shares: ClassVar[tuple[float, ...]]
+    sets_own_noise = True
     how_to_fit = "Call uq.finetune(model, data) (--finetune), or model.attach(optimizer) in your own loop."
 
     members: int = option(
@@ -240,17 +243,31 @@ class GaussianMethod(Method[GaussianSampler]):
         sampler.settle(_refresh_inputs(model, run.batches("statistics", augment=True)))
         model.remember(scale=sampler.gaussian.scale.item())
 
+    def noise_levels(self, model: Predictor[GaussianSampler], data: Data) -> NoiseLevels | None:
+        if self.scale is not None:
+            return None
+        gaussian = model.sampler.gaussian
+        unit, inputs = gaussian.scale_for(1.0), cache(partial(_inputs_from, model, data))
+
+        def set_scale(scale: float) -> None:
+            with model.evaluating():
+                model.sampler.settle(inputs(), scale)
+
+        scales = [unit * share for share in (*_FAINT_SHARES, *self.shares)]
+        return NoiseLevels("scale", scales, set_scale, unit * self.default_share, gaussian.scale.item())
+
     def tune(self, model: Predictor[GaussianSampler], val: Data) -> None:
-        sampler = model.sampler
-        inputs = _refresh_inputs(model, val.batches(batch_size_for(model), shuffle=True))
-        with model.evaluating():
-            if self.scale is None:
-                scales = [sampler.gaussian.scale_for(share) for share in self.shares]
-                choose_noise(model, val, "scale", scales, partial(sampler.settle, inputs))
-            elif (
-                not sampler.gaussian.statistics.count or sampler.gaussian.settled_at != sampler.gaussian.steps
-            ):
-                sampler.settle(inputs)
+        super().tune(model, val)
+        gaussian = model.sampler.gaussian
+        if self.scale is not None and (
+            not gaussian.statistics.count or gaussian.settled_at != gaussian.steps
+        ):
+            with model.evaluating():
+                model.sampler.settle(_inputs_from(model, val))
+
+
+def _inputs_from(model: Predictor[Sampler], data: Data) -> RefreshInputs:
+    return _refresh_inputs(model, data.batches(batch_size_for(model), shuffle=True))
 
 
 def _refresh_inputs(model: Predictor[Sampler], batches: Iterable[Batch]) -> RefreshInputs:
