@@ -28,6 +28,7 @@ from uqconvert.inference.noise import seeded_construction
 from uqconvert.inference.probe import Probe, digest
 from uqconvert.inference.sampler import Sampler
 from uqconvert.inference.state import Fit, Origin, Schema, State
+from uqconvert.libraries.purposes import refuse_unsupported, task_for, with_head
 from uqconvert.method import Method, Setup
 from uqconvert.methods import method_class
 from uqconvert.methods.shared.composite import CompositeMethod, Composition
@@ -35,6 +36,7 @@ from uqconvert.model import UncertainModel
 from uqconvert.options import check_names, check_range, options_of
 from uqconvert.tasks import Task, task_class
 from uqconvert.tasks.classes import ClassTask
+from uqconvert.tokenizing import check_token_axis, text_preprocessing
 from uqconvert.verification import check_conversion, check_ending, check_source
 
 
@@ -47,6 +49,8 @@ def convert(
     preprocessing: Preprocessing | Mapping[str, Any] | None = None,
     class_names: Sequence[str] | None = None,
     num_classes: int | None = None,
+    tokenizer: Any = None,
+    text: str | Sequence[str] = (),
     seed: int = 0,
     **options: Any,
 ) -> UncertainModel:
@@ -54,16 +58,20 @@ def convert(
 
     `options` are the method's and the task's. `num_classes` gives the network a new, untrained head.
     `ensemble` also takes a list of networks, and `moments` a converted model.
+    `tokenizer` is for a network that reads text and brings none, and `text` names a table's text column, or two.
     """
+    sources: list[Any] = list(net) if isinstance(net, list | tuple) else [net]
+    task = task_for(sources, task)
     method, task_options = _split_options(method, task or "classification", options)
     common = {
         "example_input": example_input,
         "task": task,
         "preprocessing": preprocessing,
         "class_names": class_names,
+        "tokenizer": tokenizer,
+        "text": text,
     }
     convert_part = partial(convert, **common, num_classes=num_classes, seed=seed, **task_options)
-    sources: list[Any] = list(net) if isinstance(net, list | tuple) else [net]
     with seeded_construction(seed):
         if isinstance(method, CompositeMethod) and (composition := method.gather(sources, convert_part)):
             if task not in (None, own := composition.parts[0].task.name):
@@ -74,27 +82,32 @@ def convert(
                 f"{method.name} converts one network that has not been converted.",
                 "Pass the source; or use ensemble, which joins several.",
             )
-        copy, example, resolved = _copy_and_example(sources[0], example_input, preprocessing)
+        source = with_head(unwrapped(sources[0]), task, num_classes)
+        copy, example, resolved = _copy_and_example(source, example_input, preprocessing, tokenizer, text)
         likelihood = task_class(task or "classification")(**task_options)
         settle_frozen(copy, method.train_frozen)
         ending = reach_logits(copy, example) if isinstance(likelihood, ClassTask) else None
         found = survey(copy, example)
-        return _converted(
-            unwrapped(sources[0]), found, ending, method, likelihood, resolved, class_names, num_classes
-        )
+        return _converted(source, found, ending, method, likelihood, resolved, class_names, num_classes)
 
 
 def survey_source(
-    source: nn.Module, example_input: Any, preprocessing: Any
+    source: nn.Module,
+    example_input: Any,
+    preprocessing: Any,
+    tokenizer: Any = None,
+    text: str | Sequence[str] = (),
 ) -> tuple[Survey, Preprocessing | None]:
-    net, example, resolved = _copy_and_example(source, example_input, preprocessing)
+    net, example, resolved = _copy_and_example(source, example_input, preprocessing, tokenizer, text)
     return survey(net, example), resolved
 
 
 def _copy_and_example(
-    source: nn.Module, example_input: Any, preprocessing: Any
+    source: nn.Module, example_input: Any, preprocessing: Any, tokenizer: Any, text: str | Sequence[str]
 ) -> tuple[nn.Module, Inputs, Preprocessing | None]:
     net = working_copy(source)
+    refuse_unsupported(type(net))
+    preprocessing = text_preprocessing(net, tokenizer, text, preprocessing, example_input)
     resolved = resolve_preprocessing(preprocessing, data_config(unwrapped(source)))
     if example_input is not None:
         example = Inputs.of(example_input).map(lambda tensor: tensor.detach().clone())
@@ -175,8 +188,9 @@ def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Surv
         check_range("num_classes", num_classes, at_least=1, at_most=1e6)
         edit = _head_edit(found, "a new head", num_classes)
         resize_head(found.net, edit)
-        found = _resurveyed(found, num_classes)
+        found = _resurveyed(found, num_classes, task.output_axis)
     check_source(found)
+    check_token_axis(found, task)
     task = task.for_output(found.output)
     if wider := task.wider_head:
         edit = _head_edit(found, "a wider head", wider.width)
@@ -196,13 +210,13 @@ def _head_edit(found: Survey, action: str, outputs: int) -> Edit:
     return Edit(head.path, action, {"outputs": outputs})
 
 
-def _resurveyed(found: Survey, outputs: int) -> Survey:
+def _resurveyed(found: Survey, outputs: int, axis: int = 1) -> Survey:
     remedy = "Replace the head yourself before converting; for a timm model, call reset_classifier."
     try:
         found = survey(found.net, found.example)
     except UQError as error:
         raise UQError("The network fails once its last layer is resized.", remedy) from error
-    if (found.output.shape[1:2] or (1,)) != (outputs,):
+    if (found.output.shape[axis] if found.output.ndim > 1 else 1) != outputs:
         raise UQError("The last layer does not set the size of the output.", remedy)
     return found
 

@@ -63,6 +63,7 @@ def check_ending(found: Survey, ending: Ending | None, task: Task) -> None:
             f"Set task (--task) to {other}, or remove the {ending.form} if the task is right.",
         )
     output = found.output.float()
+    output = output.movedim(task.output_axis, 1) if output.ndim > 1 else output
     if _are_probabilities(output) and (_sums_to_one(output) or _stays_bounded(found)):
         raise UQError(
             "The network returns probabilities, or values that look like them, and its logits cannot be reached. "

@@ -94,12 +94,12 @@ def calibrate(
         {"views": True} if views else {}
     )
     if is_converted(file):
-        if options or source_flags != SourceFlags(target=source_flags.target):
+        if options or source_flags != SourceFlags(target=source_flags.target, text=source_flags.text):
             raise UQError(
                 f"{file} is already converted, so it keeps its task, classes, preprocessing and views.",
                 "Leave those flags out, or pass the checkpoint.",
             )
-        model, output = load_converted(Path(file), arch, device), output or Path(file)
+        model, output = load_converted(Path(file), arch, device, source_flags.text), output or Path(file)
         check_output(output, [])
     else:
         model, output = _source(file, arch, source_flags, options, val, output)
@@ -145,7 +145,7 @@ def _source(
     (source,) = load_sources([name], arch, flags)
     output = output or Path(f"{source.stem}.source.safetensors")
     check_output(output, [source.path])
-    model = convert(source.net, "source", **conversion_settings(flags, val), **options)
+    model = convert(source.net, "source", **conversion_settings(flags, source.net, val), **options)
     note_preprocessing(model)
     return model, output
 

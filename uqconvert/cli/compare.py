@@ -69,7 +69,7 @@ def compare(
         target=source_flags.target,
         seed=seed,
         device=device,
-        **conversion_settings(source_flags, data),
+        **conversion_settings(source_flags, source.net, data),
         **options,
     )
     if not is_first_process():

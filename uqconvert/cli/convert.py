@@ -52,12 +52,13 @@ def command_for(name: str) -> Callable[..., None]:
         output = output or Path(f"{sources[0].stem}.{name}.safetensors")
         check_output(output, [source.path for source in sources])
         options = {key: value for task in TASKS.values() for key, value in given(task, flags).items()}
-        options |= conversion_settings(source_flags, training.data or training.val)
+        options |= conversion_settings(source_flags, sources[0].net, training.data or training.val)
         model = convert([source.net for source in sources], method, seed=seed, **options).to(target)
         note_preprocessing(model)
         note(model.plan.summary())
         checkpoint = output.with_name(output.name + ".resume")
-        val = training.val or (training.data if training.data and has_split(training.data, "val") else None)
+        has_val = training.data and not training.val and has_split(training.data, "val", model.preprocessing)
+        val = training.data if has_val else training.val
         names = ("lr", "batch_size", "optimizer", "distil", "patience", "workers", "resume")
         fitted = fit(
             model,

@@ -31,6 +31,7 @@ def evaluate(
     ] = None,
     weights: shared.Weights = "auto",
     trust_pickle: shared.TrustPickle = False,
+    text: shared.Text = None,
     arch: shared.Arch = None,
     as_json: shared.Json = False,
     samples: shared.Samples = None,
@@ -43,7 +44,7 @@ def evaluate(
     Example: uqconvert evaluate resnet50.abnn.safetensors --data test/ --ood other/
     """
     check_report(report)
-    model = load_converted(file, arch, device)
+    model = load_converted(file, arch, device, text)
     net = (
         load_sources([source], arch and arch[:1], SourceFlags(weights, trust_pickle))[0].net
         if source

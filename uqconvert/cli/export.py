@@ -22,6 +22,9 @@ def export(
         bool,
         typer.Option("--decisions", help="Add the outputs ood_score, is_ood, accepted and prediction_set."),
     ] = False,
+    dynamic_size: Annotated[
+        bool, typer.Option("--dynamic-size", help="Leave the height and width of images open.")
+    ] = False,
 ) -> None:
     """Write a converted model for another runtime, with its draws fixed and its calibration included.
 
@@ -29,6 +32,11 @@ def export(
     """
     exporting.check_destination(output)
     exporting.export(
-        load_converted(file, arch, "cpu"), output, samples=samples, seed=seed, decisions=decisions
+        load_converted(file, arch, "cpu"),
+        output,
+        samples=samples,
+        seed=seed,
+        decisions=decisions,
+        dynamic_size=dynamic_size,
     )
     print(f"Saved {output}")

@@ -14,6 +14,7 @@ from uqconvert.options import options_of
 
 _AUGMENT_HELP = "light shifts and flips images; strong also distorts them. Default: the method's own."
 _WEIGHTS_HELP = "Which weights to take from a checkpoint that has both."
+_TEXT_HELP = "A table's text column. Give two for a sentence pair. Default: the one that holds text."
 _PICKLE_HELP = "Load a pickled module. This runs code from the file."
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted model.")]
@@ -41,6 +42,7 @@ Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also wri
 Augment = Annotated[Literal["none", "light", "strong"] | None, typer.Option(help=_AUGMENT_HELP)]
 Weights = Annotated[Literal["auto", "ema", "raw"], typer.Option(help=_WEIGHTS_HELP)]
 TrustPickle = Annotated[bool, typer.Option("--trust-pickle", help=_PICKLE_HELP)]
+Text = Annotated[list[str] | None, typer.Option("--text", metavar="COLUMN", help=_TEXT_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -56,9 +58,12 @@ class SourceFlags:
     weights: Literal["auto", "ema", "raw"] = flag("auto", _WEIGHTS_HELP)
     trust_pickle: bool = flag(False, _PICKLE_HELP)
     task: str | None = flag(
-        None, "classification (the default), binary, multilabel, regression or segmentation."
+        None, "classification (the default), binary, multilabel, regression, segmentation or tokens."
     )
     target: tuple[str, ...] = flag((), "A CSV file's target column. Repeat it for several.", "COLUMN")
+    text: tuple[str, ...] = flag((), _TEXT_HELP, "COLUMN")
+    ignore: tuple[str, ...] = flag((), "A table's column that is no input. Repeat it for several.", "COLUMN")
+    tokenizer: str | None = flag(None, "For text. Default: the model's own.", "NAME|DIR|FILE")
     classes: Path | None = flag(None, "The class names, one a line, in the order of the outputs.", "FILE")
     num_classes: int | None = flag(None, "Give the model a new head with this many classes.")
     input_size: str | None = flag(None, "The size of input images.", "SIDE|H,W|C,H,W")

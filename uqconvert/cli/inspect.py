@@ -34,8 +34,8 @@ def inspect(
     if isinstance(source.net, UncertainModel):
         _print_converted(source.net)
         return
-    settings = conversion_settings(source_flags)
-    found, preprocessing = survey_source(source.net, None, settings["preprocessing"])
+    settings = conversion_settings(source_flags, source.net)
+    found, preprocessing = survey_source(source.net, None, settings["preprocessing"], source_flags.tokenizer)
     print(f"Preprocessing: {preprocessing.describe() if preprocessing else 'none is known'}")
     _print_sites(found)
     try:

@@ -6,27 +6,42 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from uqconvert.atomic import check_writable
 from uqconvert.cli.flags import SourceFlags
 from uqconvert.data.files import table_preprocessing
+from uqconvert.data.preprocessing import TextPreprocessing
 from uqconvert.data.sources import read_class_names
 from uqconvert.errors import UQError
 from uqconvert.files.factories import is_factory
 from uqconvert.files.saving import check_replaceable, load
 from uqconvert.files.sources import LoadedModel, build_named, is_converted, load_source
 from uqconvert.hardware import resolve_device
+from uqconvert.libraries.purposes import reads_text
 from uqconvert.messages import note
 from uqconvert.model import UncertainModel
 from uqconvert.report import require_extra
 
 
-def load_converted(path: Path, arch: Sequence[str] | None, device: str) -> UncertainModel:
+def load_converted(
+    path: Path, arch: Sequence[str] | None, device: str, text: Sequence[str] | None = None
+) -> UncertainModel:
     model = _load(path, arch or ()).to(resolve_device(device))
+    read_text_from(model, text)
     note(f"Model: {model.title} on {model.origin.architecture.describe()}")
     note_preprocessing(model)
     if model.fitted.data_free and model.calibration is None:
         note("This model is data-free and uncalibrated.")
     return model
+
+
+def read_text_from(model: UncertainModel, columns: Sequence[str] | None) -> None:
+    if not columns:
+        return
+    if not isinstance(known := model.preprocessing, TextPreprocessing):
+        raise UQError("--text names a text column, but this model does not read text.", "Leave it out.")
+    model.update(schema=replace(model.schema, preprocessing=replace(known, columns=tuple(columns))))
 
 
 def _load(path: Path, arch: Sequence[str]) -> UncertainModel:
@@ -68,12 +83,20 @@ def _load_one(model: str, arch: str | None, flags: SourceFlags) -> LoadedModel:
     return load_source(model, arch=arch, weights=flags.weights, trust_pickle=flags.trust_pickle)
 
 
-def conversion_settings(flags: SourceFlags, table: Path | None = None) -> dict[str, Any]:
+def takes_text(net: nn.Module, flags: SourceFlags) -> bool:
+    if isinstance(net, UncertainModel):
+        return isinstance(net.preprocessing, TextPreprocessing)
+    return reads_text(net) or bool(flags.tokenizer or flags.text)
+
+
+def conversion_settings(flags: SourceFlags, net: nn.Module, table: Path | None = None) -> dict[str, Any]:
     """The keywords for `convert`. A table's header says what the model's inputs are."""
     preprocessing: Any = flags.preprocessing() or None
     is_for_images = bool(set(preprocessing or ()) - {"mean", "std"})
-    if not is_for_images and table is not None and table.is_file():
-        columns = table_preprocessing(table, flags.target)
+    if takes_text(net, flags):
+        preprocessing = (preprocessing or {}) | ({"ignored": flags.ignore} if flags.ignore else {}) or None
+    elif not is_for_images and table is not None and table.is_file():
+        columns = table_preprocessing(table, flags.target, flags.ignore)
         preprocessing = preprocessing if columns is None else replace(columns, **preprocessing or {})
     names = read_class_names(flags.classes) if flags.classes else None
     return {
@@ -81,6 +104,8 @@ def conversion_settings(flags: SourceFlags, table: Path | None = None) -> dict[s
         "preprocessing": preprocessing,
         "class_names": names,
         "num_classes": flags.num_classes,
+        "tokenizer": flags.tokenizer,
+        "text": flags.text,
     }
 
 

@@ -1,7 +1,7 @@
 """`uqconvert predict`"""
 
 import json
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from uqconvert.cli import flags as shared
 from uqconvert.cli.loading import load_converted
 from uqconvert.cli.maps import MapWriter
 from uqconvert.cli.output import print_csv_row, print_table
+from uqconvert.data.preprocessing.batching import by_length, runs_to_sort
 from uqconvert.errors import UQError
 from uqconvert.evaluation.scoring import batch_size_for
 from uqconvert.model import UncertainModel
@@ -20,8 +21,10 @@ from uqconvert.tasks.prediction import Prediction
 def predict(
     file: shared.File,
     inputs: Annotated[
-        list[Path], typer.Argument(metavar="INPUT...", help="Images, folders of images, or CSV files.")
+        list[Path],
+        typer.Argument(metavar="INPUT...", help="Images, folders of images, tables, or files of text."),
     ],
+    text: shared.Text = None,
     arch: shared.Arch = None,
     as_json: shared.Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
@@ -39,18 +42,24 @@ def predict(
     """
     if as_json and as_csv:
         raise UQError("--json and --csv are two forms of the same output.", "Give one.")
-    model = load_converted(file, arch, device)
+    model = load_converted(file, arch, device, text)
     writer = None if maps is None else MapWriter(model, maps)
-    examples, kept = (preprocessing := model.require_preprocessing()).read(inputs), []
-    while batch := list(islice(examples, batch_size_for(model))):
-        names, tensors = zip(*batch, strict=True)
-        prediction = model.predict(preprocessing.batch(tensors), samples, seed, precision)
-        for row, record in enumerate(_records(model, prediction)):
-            record = {
-                "input": names[row],
-                **record,
-                **(writer.write(names[row], prediction, row) if writer else {}),
-            }
+    preprocessing, size, kept = model.require_preprocessing(), batch_size_for(model), []
+
+    def answers(run: list[tuple[str, Any]], positions: list[int], x: Any) -> list[dict[str, Any]]:
+        prediction = model.predict(x, samples, seed, precision)
+        names, examples = zip(*(run[at] for at in positions), strict=True)
+        found = model.task.scorer.found_in(prediction, model.class_names, x, examples)
+        return [
+            {"input": names[row]}
+            | {name: column[row] for name, column in found.items()}
+            | record
+            | (writer.write(names[row], prediction, row) if writer else {})
+            for row, record in enumerate(_records(model, prediction))
+        ]
+
+    for run in runs_to_sort(preprocessing, preprocessing.read(inputs), size):
+        for record in by_length(preprocessing, [example for _, example in run], size, partial(answers, run)):
             if as_json:
                 print(json.dumps(record), flush=True)
             else:
@@ -69,6 +78,8 @@ def predict(
 def _cell(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
+    if isinstance(value, dict):  # An entity.
+        return "{text} ({type}, {confidence:.2f})".format_map(value)
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

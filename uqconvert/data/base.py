@@ -84,6 +84,10 @@ class Data(ABC):
         part = (distributed.rank(), distributed.processes()) if shared else (0, 1)
         return _Repeatable(lambda: self._read(Pass(batch_size, shuffle, augment, seed, workers, *part)))
 
+    def by_length(self) -> "tuple[Data, Tensor | None]":
+        """The examples in the order that needs the least padding, and the position that each has here."""
+        return self, None
+
     @abstractmethod
     def batch_count(self, batch_size: int) -> int | None:
         """The number of batches in one pass, if it is known."""

@@ -13,10 +13,12 @@ from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import is_image_name
 from uqconvert.data.label_files import LabelFile, as_label_file
 from uqconvert.data.names import listing
-from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
+from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing, TextPreprocessing
 from uqconvert.data.tables import Table, read_grid, with_header
 from uqconvert.data.targets import Masks, Numbers
 from uqconvert.data.tensors import TensorData
+from uqconvert.data.text_data import splits_of
+from uqconvert.data.text_sources import find_texts
 from uqconvert.errors import UQError
 
 
@@ -36,9 +38,12 @@ def open_path(path: Path, spec: DataSpec, split: str) -> Data:
     return open_table(with_header(grid, spec.target + (known.columns if known else ())), spec)
 
 
-def has_split(path: str | Path, split: str) -> bool:
+def has_split(path: str | Path, split: str, preprocessing: Preprocessing | None = None) -> bool:
     """Whether the data at `path` is divided into splits, with this one among them."""
     path = Path(path)
+    if isinstance(preprocessing, TextPreprocessing):
+        found = find_texts(path, preprocessing.columns)
+        return isinstance(found, Table) and {split} < splits_of(found)
     if path.is_dir():
         images = folders.subfolder(path, "images")
         return split in (folders.split_folders(path) or (folders.split_folders(images) if images else {}))
@@ -46,11 +51,16 @@ def has_split(path: str | Path, split: str) -> bool:
     return listed is not None and split in listed.splits()
 
 
-def table_preprocessing(path: Path, target: tuple[str, ...]) -> TablePreprocessing | None:
+def table_preprocessing(
+    path: Path, target: tuple[str, ...], ignored: Sequence[str] = ()
+) -> TablePreprocessing | None:
     """The input and target columns of a CSV table. None if the file lists images."""
     if is_image_name(path.name) or as_label_file(path, grid := read_grid(path)):
         return None
-    return _table_preprocessing(with_header(grid, target), None, target)
+    table = with_header(grid, target)
+    return _table_preprocessing(
+        table.without([table.columns[table.position(name)] for name in ignored]), None, target
+    )
 
 
 def open_table(table: Table, spec: DataSpec) -> Data:

@@ -14,7 +14,7 @@ from uqconvert.data.tables import Table, with_header
 from uqconvert.errors import UQError
 from uqconvert.messages import warn
 
-_LABEL_HEADERS = ("label", "labels", "class", "classes", "class name", "target", "category", "tags", "y")
+LABEL_HEADERS = ("label", "labels", "class", "classes", "class name", "target", "category", "tags", "y")
 _PATH_HEADERS = ("path", "file", "filename", "file name", "filepath", "image", "image path", "img")
 _MISSING = ("n/a", "#n/a", "nan", "null", "na")
 
@@ -55,7 +55,7 @@ class LabelFile:
     def label_columns(self, target: Sequence[str], several: bool) -> tuple[str, ...]:
         """The columns that hold the labels: none in a bare list of images."""
         others = [name for name in self.table.columns if name != self.image_column and plain(name) != "split"]
-        named = [name for name in others if plain(name) in _LABEL_HEADERS]
+        named = [name for name in others if plain(name) in LABEL_HEADERS]
         columns = tuple(target or named or others)
         if len(columns) > 1 and not several:
             raise UQError(
@@ -75,7 +75,7 @@ def as_label_file(path: Path, grid: Table) -> LabelFile | None:
     headers = [i for i, cells in enumerate(above) if cells[column] and sum(map(bool, cells)) >= needed]
     if not headers:
         return LabelFile(path, replace(grid, cells=grid.cells.iloc[first:]), grid.columns[column])
-    known = [i for i in headers if {*_PATH_HEADERS, *_LABEL_HEADERS} & set(map(plain, above[i]))]
+    known = [i for i in headers if {*_PATH_HEADERS, *LABEL_HEADERS} & set(map(plain, above[i]))]
     at = (known or headers)[-1]
     name = above[at][column]
     return LabelFile(path, with_header(replace(grid, cells=grid.cells.iloc[at:]), [name]), name)

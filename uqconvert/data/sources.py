@@ -17,8 +17,10 @@ from uqconvert.data.files import has_split, open_path, open_table
 from uqconvert.data.finite import NotFinite, require_values
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images
+from uqconvert.data.preprocessing import TextPreprocessing
 from uqconvert.data.tables import frame_table
 from uqconvert.data.tensors import TensorData, tensors_in, to_tensors
+from uqconvert.data.text_data import holds_text, open_texts
 from uqconvert.errors import UQError
 
 __all__ = [
@@ -36,6 +38,8 @@ def open_data(data: Any, spec: DataSpec, split: str = "train") -> Data:
     """`split` chooses among the splits that a folder or a CSV of images has, if it has any."""
     if isinstance(data, Data):
         return data
+    if isinstance(spec.preprocessing, TextPreprocessing) and holds_text(data):
+        return open_texts(data, spec, split)
     if isinstance(data, str | PathLike):
         return open_path(Path(data).expanduser(), spec, split)
     if isinstance(data, DataLoader):

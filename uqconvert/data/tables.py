@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,10 @@ class Table:
 
     def rows(self, keep: Sequence[bool]) -> "Table":
         return replace(self, cells=self.cells[list(keep)])
+
+    def without(self, names: Sequence[str]) -> "Table":
+        kept = [i for i, column in enumerate(self.columns) if plain(column) not in map(plain, names)]
+        return replace(self, columns=tuple(self.columns[i] for i in kept), cells=self.cells.iloc[:, kept])
 
     def texts(self, name: str, allow_empty: bool = False) -> list[str]:
         column = self.position(name)
@@ -127,14 +131,21 @@ def frame_table(frame: Any) -> Table:
     return Table("The table", tuple(str(name).strip() for name in frame.columns), frame)
 
 
-def read_grid(path: Path) -> Table:
-    """Every row and column that is not blank, as text, with no header chosen yet."""
-    text = re.sub(r"(?m)^```\w*$", "", read_text(path))  # The fence of a table pasted from Markdown.
+def read_grid(path: Path, dialect: Callable[[str], tuple[str, str]] | None = None) -> Table:
+    """Every row and column that is not blank, as text, with no header chosen yet.
+
+    `dialect` is for prose. It gives the delimiter, and the text with the quotation marks that CSV needs.
+    """
+    text = read_text(path)
+    if dialect is None or text.lstrip().startswith("```"):
+        text = re.sub(r"(?m)^```\w*$", "", text)  # The fence of a table pasted from Markdown.
     if not text.strip():
         raise UQError(f"{path} is empty.", "Give a CSV file with a header and rows.")
     declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
     text = text[declared.end() - 1 :] if declared else text
-    delimiter = declared[1] if declared else _delimiter(text)
+    delimiter, text = (
+        (declared[1], text) if declared else dialect(text) if dialect else (_delimiter(text), text)
+    )
     cells = _split(text, delimiter, path).fillna("").apply(lambda column: column.str.strip())
     cells.index += 1
     filled = cells != ""
@@ -199,6 +210,7 @@ def _delimiter(text: str) -> str:
 def _split(text: str, delimiter: str, path: Path) -> Any:
     import pandas as pd
 
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # A cell may hold a whole document.
     try:
         rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         return pd.read_csv(

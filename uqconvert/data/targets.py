@@ -124,6 +124,18 @@ class Masks(TargetReader):
         raise UQError(f"{table.source} cannot hold masks.", "Give a folder with images/ and masks/ in it.")
 
 
+@dataclass(frozen=True)
+class Tags(TargetReader):
+    """One class for each token."""
+
+    ignore_index: int = -100
+
+    def checked(self, y: Tensor) -> Tensor:
+        valid = _are_classes(y, self.classes) | (y == self.ignore_index)
+        _require(valid, y, f"a class below {self.classes}, or {self.ignore_index} (--ignore-index)")
+        return y.long()
+
+
 class Numbers(TargetReader):
     several_columns = True
 

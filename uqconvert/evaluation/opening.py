@@ -9,8 +9,10 @@ from typing import Any
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images
 from uqconvert.data.names import plain
-from uqconvert.data.preprocessing import TablePreprocessing
+from uqconvert.data.preprocessing import TablePreprocessing, TextPreprocessing
+from uqconvert.data.preprocessing.text import IDS
 from uqconvert.data.sources import Data, DataSpec, open_data
+from uqconvert.data.text_data import TextData, holds_text
 from uqconvert.errors import UQError
 from uqconvert.evaluation.class_order import text_order_if_it_fits
 from uqconvert.inference.mismatch import is_like, require_fitting
@@ -25,10 +27,12 @@ def open_for(
     model: Predictor[Sampler], data: Any, split: str = "train", target: Columns = (), name: str = ""
 ) -> Data:
     """`name` is the data's in messages."""
+    if IDS in model.origin.probe.kwargs and not isinstance(data, Data) and holds_text(data):
+        model.require_preprocessing()
     columns, name = target_columns(model, target), name or _NAMES.get(split, "the data")
     spec = DataSpec(model.task.reader, model.preprocessing, model.class_names, columns, name)
     opened = open_data(data, spec, split)
-    if opened is not data and not isinstance(opened, ImageData):
+    if opened is not data and not isinstance(opened, ImageData | TextData):
         _try_first_batch(model, opened)
     if isinstance(data, str | PathLike) and Path(data).expanduser().is_dir() and opened.labelled:
         names = text_order_if_it_fits(model, opened)
@@ -53,6 +57,8 @@ def target_columns(model: Predictor[Sampler], target: Columns) -> tuple[str, ...
 
 def open_unlabelled(model: Predictor[Sampler], data: Any, name: str = "") -> Data:
     """For unfamiliar inputs, whose folders name no class of the model's, and whose tables need no target."""
+    if isinstance(text := model.preprocessing, TextPreprocessing) and holds_text(data):
+        return TextData(text.examples_in(data), DataSpec(model.task.reader, text, model.class_names))
     if isinstance(table := model.preprocessing, TablePreprocessing) and (
         isinstance(data, str | PathLike) or hasattr(data, "columns")
     ):
@@ -69,6 +75,8 @@ def require_labels(data: Data, purpose: str) -> Data:
     if not data.labelled:
         raise UQError(
             f"{purpose} needs labels, and this data has none.",
-            "Use a folder with one subfolder for each class, or pairs of input and target.",
+            "Add a label column, or name it with --target. Tags come from a CoNLL file."
+            if isinstance(data, TextData)
+            else "Use a folder with one subfolder for each class, or pairs of input and target.",
         )
     return data

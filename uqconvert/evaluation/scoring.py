@@ -29,6 +29,8 @@ _MAP_ELEMENTS_PER_BATCH = 2**22
 
 def batch_size_for(model: Predictor[Sampler]) -> int:
     """Small enough for a processor's cache, and for the maps of a segmentation to fit in memory."""
+    if model.preprocessing is not None and model.preprocessing.batch_size is not None:
+        return model.preprocessing.batch_size
     shapes = [tensor.shape for tensor in model.probe_inputs().tensors()]
     size = min(max(_INPUT_ELEMENTS_PER_BATCH // sum(math.prod(shape[1:]) for shape in shapes), 8), 256)
     if isinstance(model.task.reader, Masks):
@@ -133,6 +135,7 @@ def collect(
     title: str,
 ) -> list[Measures]:
     """Join each batch's number of rows and `figures`. Processes share the examples, and all get the result."""
+    data, positions = data.by_length()
     own, every = _own_part(data)
     batches = []
     for stream, targets in (
@@ -146,7 +149,8 @@ def collect(
     for rows, measured in in_order:
         columns.append([replace(each, example=each.example + seen) for each in measured])
         seen += rows
-    return [Measures.joined(column) for column in zip(*columns, strict=True)]
+    whole = [Measures.joined(column) for column in zip(*columns, strict=True)]
+    return whole if positions is None else [each.at_positions(positions) for each in whole]
 
 
 def _own_part(data: Data) -> tuple[Data | None, slice]:

@@ -1,4 +1,4 @@
-"""Capture a converted model's prediction as a torch.export program with a dynamic batch."""
+"""Capture a converted model's prediction as a torch.export program with some axes left open."""
 
 import copy
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from uqconvert.exporting.axes import OpenAxes
 from uqconvert.exporting.constants import FixedConstants
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.sampler import NetworkSampler, Request
@@ -57,16 +58,17 @@ class _Exported(nn.Module):
 
 @torch.no_grad()
 def captured(
-    model: UncertainModel, example: Inputs, request: Request, names: Sequence[str]
+    model: UncertainModel, axes: OpenAxes, request: Request, names: Sequence[str]
 ) -> ExportedProgram:
     """`model` is a portable copy."""
+    example = axes.example
     exported, tensors = (
         _Exported(model, example, request, names),
         tuple(tensor.clone() for tensor in example.tensors()),
     )
     # Programs are built on real values.
     exported.predict(example)
-    batch = [{0: Dim.DYNAMIC} if tensor.shape[:1] == (example.batch_size,) else None for tensor in tensors]
-    program = torch.export.export(exported, tensors, dynamic_shapes=(tuple(batch),), strict=False)
+    dynamic = tuple(dict.fromkeys(each, Dim.DYNAMIC) or None for each in axes.names)
+    program = torch.export.export(exported, tensors, dynamic_shapes=(dynamic,), strict=False)
     program.example_inputs = None
     return program

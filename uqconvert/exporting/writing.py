@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from torch.export import ExportedProgram
 from uqconvert import extras
 from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
+from uqconvert.exporting.axes import OpenAxes, batch_only, with_open_length, with_open_size
 from uqconvert.exporting.capturing import DECISIONS, captured, named_outputs, portable_copy
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.rewriting import first_weight
 from uqconvert.inference.mismatch import on_device
 from uqconvert.inference.sampler import Request
-from uqconvert.messages import note
+from uqconvert.messages import note, warn
 from uqconvert.model import UncertainModel
 from uqconvert.version import __version__
 
@@ -33,6 +35,8 @@ _CHECKED_BATCHES = (1, 3)
 _TOLERANCE = 2e-3
 # A whitened distance magnifies the rounding of its features.
 _SCORE_GAIN = 10
+_SIZE_REMEDY = "Leave out dynamic_size. Noise for each element has one size; noise='channel' fits any."
+_LENGTH_REMEDY = "If the model has noise for each token, as older files do, convert it again."
 
 
 def export(
@@ -42,10 +46,12 @@ def export(
     samples: int | None = None,
     seed: int = 0,
     decisions: bool = False,
+    dynamic_size: bool = False,
 ) -> None:
     """Write ONNX or a torch.export program, by the ending `.onnx` or `.pt2`, whole or not at all.
 
-    It gives what `model.predict(x, samples, seed)` does, for any batch size. The other sizes are those of
+    It gives what `model.predict(x, samples, seed)` does, for any batch size, any length of text and, with
+    `dynamic_size`, any height and width of an image. The other sizes are those of
     `example_input`, or of the example that the model was converted with. `decisions` adds the outputs
     `ood_score`, `is_ood`, `accepted` and `prediction_set`, where `calibrate` has fitted them.
     """
@@ -68,18 +74,40 @@ def export(
             "Calibrate it first, with uq.calibrate or `uqconvert calibrate`.",
         )
     note(f"Exporting {', '.join(expected)}.")
+    write, run = (
+        partial(_write, model, path, list(expected), samples, seed),
+        partial(model.predict, samples=samples, seed=seed),
+    )
+    if (axes := with_open_size(example, run) if dynamic_size else with_open_length(example, run)) is None:
+        write(batch_only(example))
+        return
+    try:
+        write(axes)
+    except UQError as error:
+        if dynamic_size:
+            raise UQError(f"The image size cannot be left open. {error.cause}", _SIZE_REMEDY) from error
+        write(fixed := batch_only(example))
+        warn(
+            f"The export takes only inputs of {fixed.describe()}, since the length could not be left open. {error.cause} {_LENGTH_REMEDY}"
+        )
+
+
+def _write(
+    model: UncertainModel, path: Path, names: list[str], samples: int | None, seed: int, axes: OpenAxes
+) -> None:
     with _explaining():
-        program = captured(model, example, Request(samples, int(seed)), list(expected))
+        program = captured(model, axes, Request(samples, int(seed)), names)
     metadata = json.dumps(_metadata(model, samples, seed))
     with replacing(path) as temporary:
         if path.suffix.lower() == ".onnx":
-            runtime = _write_onnx(program, temporary, example, list(expected), metadata)
+            runtime = _write_onnx(program, temporary, axes, names, metadata)
         else:
             runtime = _write_program(program, temporary, metadata)
-        for inputs in map(example.resized, _CHECKED_BATCHES):
+        for inputs in (*map(axes.example.resized, _CHECKED_BATCHES), *axes.others):
             with _explaining():
                 outputs = runtime(inputs.tensors())
-            _check(outputs, named_outputs(model.predict(inputs, samples, seed), list(expected)))
+            _check(outputs, named_outputs(model.predict(inputs, samples, seed), names))
+    note(f"The export takes inputs of {axes.describe()}.")
 
 
 def check_destination(path: Path) -> None:
@@ -104,6 +132,10 @@ def _metadata(model: UncertainModel, samples: int | None, seed: int) -> dict[str
             if key in ("thresholds", "flag", "acceptance")
         },
         "preprocessing": model.preprocessing and model.preprocessing.to_dict(),
+        **{
+            name: content.decode()
+            for name, content in (model.preprocessing.assets() if model.preprocessing else {}).items()
+        },
         "class_names": model.class_names,
     }
 
@@ -116,7 +148,7 @@ def _write_program(program: ExportedProgram, path: Path, metadata: str) -> Runti
 
 
 def _write_onnx(
-    program: ExportedProgram, path: Path, example: Inputs, outputs: list[str], metadata: str
+    program: ExportedProgram, path: Path, axes: OpenAxes, outputs: list[str], metadata: str
 ) -> Runtime:
     import onnx_ir
     import onnxruntime
@@ -127,13 +159,14 @@ def _write_onnx(
             f"The draws hold {size / 1e9:.1f} GB of weights, and an ONNX file at most 2 GB.",
             "Use fewer samples, convert a smaller part, or export to .pt2.",
         )
-    names = _input_names(example)
+    names = _input_names(axes.example)
     with _explaining():
         # The optimiser would fold each draw's norms into its own copy of the shared weights.
         result = torch.onnx.export(program, optimize=False, verbose=False)
     assert result is not None
     _name_ends(result.model.graph, names, outputs)
-    result.rename_axes({axis: "batch" for each in result.model.graph.inputs for axis in _open_axes(each)})
+    ends = zip(result.model.graph.inputs, axes.names, strict=True)
+    result.rename_axes({str(value.shape[axis]): name for value, each in ends for axis, name in each.items()})
     for node in onnx_ir.traversal.RecursiveGraphIterator(result.model.graph):
         # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()
@@ -159,10 +192,6 @@ def _name_ends(graph: Any, inputs: list[str], outputs: list[str]) -> None:
             value.name = f"{value.name}_value"
     for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
         value.name = name
-
-
-def _open_axes(value: Any) -> list[str]:
-    return [str(size) for size in value.shape if not isinstance(size, int)]
 
 
 def _input_names(example: Inputs) -> list[str]:

@@ -11,10 +11,12 @@ from types import ModuleType
 import timm
 import torch
 from torch import nn
+from torchvision import models
 
 from uqconvert.architectures import Architecture
 from uqconvert.errors import UQError, brief
 from uqconvert.libraries import timm_models, torchvision_models
+from uqconvert.libraries.purposes import unsupported
 
 
 def is_factory(arch: str) -> bool:
@@ -27,6 +29,8 @@ def named_architecture(arch: str) -> Architecture:
         return Architecture("timm", name)
     if library in ("", "torchvision") and name in torchvision_models.names():
         return Architecture("torchvision", name)
+    if library in ("", "torchvision") and name in models.list_models(models.detection):
+        raise unsupported(name)
     raise UQError(
         f"No architecture is named {arch!r}.{did_you_mean(arch)}",
         "--arch takes a timm name, torchvision:NAME or file.py:factory.",

@@ -15,6 +15,7 @@ from uqconvert.architectures import describe_network, remember
 from uqconvert.errors import UQError, brief
 from uqconvert.files.keys import some
 from uqconvert.libraries import transformers_models
+from uqconvert.libraries.purposes import refuse_unsupported
 from uqconvert.messages import warn
 
 _DOWNLOAD_REMEDY = "Check the name and the connection, or pass a checkpoint file."
@@ -98,7 +99,7 @@ def _is_timm(config: dict[str, Any]) -> bool:
 
 
 def _from_transformers(source: str, config: dict[str, Any], **where: Any) -> nn.Module:
-    cls = _transformers_class(source, config)
+    refuse_unsupported(cls := _transformers_class(source, config))
     with _quiet_transformers():
         # Mismatched sizes are let through only to be named below.
         net, report = cls.from_pretrained(

@@ -57,7 +57,7 @@ def fit_bounds(
     def scores_on(data: Data, title: str) -> _Scores:
         return _Scores.of(
             task.scorer,
-            predictions_on(model, data, request, None, title * progress, calibration=scoring),
+            predictions_on(model, data.by_length()[0], request, None, title * progress, calibration=scoring),
             promises,
         )
 

@@ -126,7 +126,7 @@ class _Reader:
         self, data: Data, settings: FlagSettings, request: Request, by_pixel: bool = False, title: str = ""
     ) -> Iterator[Observation]:
         task = self.model.task
-        for inputs, targets in batches_of(self.model, data, title):
+        for inputs, targets in batches_of(self.model, data.by_length()[0], title):
             features = features_for(settings, inputs, by_pixel)
             with inferring(self.model, request):
                 prediction = task.likelihood.combine(

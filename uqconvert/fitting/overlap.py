@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -20,7 +21,11 @@ def _hashes(data: Data) -> set[int]:
     hashes: set[int] = set()
     seen = 0
     for x, _ in data.batches(_BATCH_SIZE):
-        rows = Inputs.of(x).tensors()[0].detach().to("cpu", torch.float32).contiguous().numpy()
+        rows: Any = Inputs.of(x).tensors()[0].detach().to("cpu", torch.float32).contiguous().numpy()
+        mask = x.get("attention_mask") if isinstance(x, dict) else None
+        if mask is not None and mask.shape == rows.shape:
+            # A text is padded differently beside other texts.
+            rows = [row[real] for row, real in zip(rows, (mask != 0).cpu().numpy(), strict=True)]
         hashes.update(zlib.crc32(row.tobytes()) for row in rows)
         if (seen := seen + len(rows)) >= _MOST_EXAMPLES:
             break

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uqconvert.data.base import Data
-from uqconvert.data.preprocessing import TablePreprocessing
+from uqconvert.data.preprocessing import TablePreprocessing, TextPreprocessing
 from uqconvert.evaluation.opening import Columns, open_for, target_columns
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.predictor import Predictor
@@ -22,6 +22,8 @@ def learn_schema(model: Predictor[Sampler], data: Any, split: str = "train", tar
     known = model.preprocessing or opened.preprocessing
     if isinstance(known, TablePreprocessing) and not known.targets:
         known = replace(known, targets=columns)
+    if isinstance(known, TextPreprocessing) and not known.columns:
+        known = opened.preprocessing
     task, known = model.state.task.with_scaling(known, opened, partial(_point_estimate, model))
     model.update(
         task=task,

@@ -36,7 +36,7 @@ class Inputs:
         if not inputs.tensors() or inputs.tensors()[0].ndim == 0:
             raise UQError(
                 f"The input, a {type(x).__name__}, holds no batch of tensors.",
-                "Pass a tensor, a tuple or a dict; model.preprocess(image)[None] makes one from an image.",
+                "Pass a tensor, a tuple or a dict; model.preprocess(image)[None] and model.preprocess(texts) make one.",
             )
         return inputs
 

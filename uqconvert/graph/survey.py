@@ -1,5 +1,6 @@
 """Watch a network run under `eval()` and `no_grad()`, and describe each of its modules."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from uqconvert.graph import layers
 from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.dropout_calls import DROPOUT_FUNCTIONS, Callers
 from uqconvert.graph.inputs import Inputs, outputs_of
+from uqconvert.graph.lengths import other_lengths
 from uqconvert.graph.rewriting import is_within
 from uqconvert.graph.tracing import Trace, trace
 
@@ -34,6 +36,8 @@ class Site:
     output_shape: Shape | None = None
     # By the rank of the input, as a string: a layer that is used twice may see two layouts.
     batch_axes: dict[str, list[int]] = field(default_factory=dict, compare=False)
+    # Likewise, the axes that grow with the length of a text.
+    token_axes: dict[str, list[int]] = field(default_factory=dict, compare=False)
     takes_floats: bool = False
     after_dropout: bool = False
     call: int | None = None
@@ -72,6 +76,7 @@ def survey(net: nn.Module, example: Inputs) -> Survey:
     feeding = _paths_that_feed_the_output(traced)
     sites = [_describe(path, module, seen, other_size, feeding) for path, module in net.named_modules()]
     sites += [_describe_call(key, seen, other_size) for key in seen.visits if key[1] is not None]
+    sites = _with_token_axes(sites, net, example, seen)
     sites.sort(key=lambda site: (site.use == "unused", site.order))
     return Survey(net, example, seen.output, tuple(sites), traced, seen.other_outputs)
 
@@ -191,7 +196,7 @@ def _paths_that_feed_the_output(traced: Trace) -> tuple[set[str], set[str]]:
 
 
 def _batch_axes(key: _Key, seen: _Watcher, other_size: _Watcher) -> dict[str, list[int]]:
-    """The axes that grow with the batch."""
+    """The axes that differ in size between two runs."""
     axes: dict[str, set[int]] = {}
     if other_size is not seen and key in other_size.visits:
         for a, b in zip(
@@ -202,6 +207,19 @@ def _batch_axes(key: _Key, seen: _Watcher, other_size: _Watcher) -> dict[str, li
                     axis for axis in range(len(a)) if a[axis] != b[axis]
                 )
     return {rank: sorted(found) for rank, found in axes.items()}
+
+
+def _with_token_axes(sites: list[Site], net: nn.Module, example: Inputs, seen: _Watcher) -> list[Site]:
+    for other in other_lengths(example):
+        with suppress(UQError):
+            watcher = _watch(net, other)
+            return [
+                replace(site, token_axes=_batch_axes(key, seen, watcher))
+                if (key := (site.path, site.call)) in seen.visits
+                else site
+                for site in sites
+            ]
+    return sites
 
 
 def _visited(site: Site, key: _Key, seen: _Watcher, other_size: _Watcher) -> Site:

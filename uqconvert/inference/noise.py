@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -52,9 +52,11 @@ class Draw:
     def normal(self, site: str, shape: Sequence[int], like: Tensor) -> Tensor:
         return self._noise(torch.randn, site, tuple(shape), like.device).to(like.dtype)
 
-    def normal_like(self, site: str, x: Tensor, batch_axes: Sequence[int]) -> Tensor:
+    def normal_like(
+        self, site: str, x: Tensor, batch_axes: Sequence[int], shape: Sequence[int] | None = None
+    ) -> Tensor:
         """Noise for an activation, which broadcasts over the batch unless each input gets its own."""
-        return self._activation_noise(torch.randn, site, x, batch_axes, x.shape).to(x.dtype)
+        return self._activation_noise(torch.randn, site, x, batch_axes, shape or x.shape).to(x.dtype)
 
     def uniform_like(self, site: str, x: Tensor, batch_axes: Sequence[int], shape: Sequence[int]) -> Tensor:
         """Always float32: half precision is too coarse for small rates."""
@@ -120,12 +122,23 @@ class NoiseLayer(Leaf):
     """
 
     draw: Draw | None = None
+    token_axes: Mapping[str, Sequence[int]] = {}
 
     def __init__(self, site: str, batch_axes: Mapping[str, Sequence[int]] | None = None) -> None:
         super().__init__()
         self.site = site
         self.batch_axes = {rank: list(map(int, axes)) for rank, axes in dict(batch_axes or {}).items()}
         self.calls = 0
+
+    def shared_along_tokens(self, token_axes: Mapping[str, Sequence[int]] | None) -> Self:
+        self.token_axes = {rank: list(map(int, axes)) for rank, axes in dict(token_axes or {}).items()}
+        return self
+
+    def noise_shape(self, x: Tensor) -> list[int]:
+        """In prediction all tokens of a text get the same noise, so padding cannot change it."""
+        seeded = self.draw is not None and self.draw.seed is not None
+        shared = set(self.token_axes.get(str(x.ndim), ()) if seeded else ()) - set(self.axes_of_batch(x.ndim))
+        return [1 if axis in shared else size for axis, size in enumerate(x.shape)]
 
     def axes_of_batch(self, rank: int) -> Sequence[int]:
         return self.batch_axes.get(str(rank), [0])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.data.preprocessing import Preprocessing
+from uqconvert.data.preprocessing.text import IDS
 from uqconvert.errors import UQError
 from uqconvert.graph.endings import as_the_source_returns
 from uqconvert.graph.inputs import Inputs, main_output, with_main_output
@@ -89,11 +90,16 @@ class Predictor(Stateful[S_co]):
         return first_weight(self).dtype
 
     def preprocess(self, example: Any) -> Any:
-        """An image, or its path, as [channels, height, width]; or a table as [rows, columns]."""
+        """An image, or its path, as [channels, height, width]; a table as [rows, columns]; or texts as a batch."""
         return self.require_preprocessing()(example)
 
     def require_preprocessing(self) -> Preprocessing:
         if self.preprocessing is None:
+            if IDS in self.origin.probe.kwargs:
+                raise UQError(
+                    "This model has no tokenizer, so it takes only token ids.",
+                    "Convert it with tokenizer= (--tokenizer).",
+                )
             raise UQError(
                 "This model has no saved preprocessing.",
                 "Pass preprocessing= to convert, or --input-size, --mean and --std.",
@@ -104,6 +110,10 @@ class Predictor(Stateful[S_co]):
         """`x` as the network takes it: on its device, in its precision, and with a table's scaling."""
         inputs = on_device(x, first_weight(self))
         return noted(inputs if self.preprocessing is None else inputs.map(self.preprocessing.standardise))
+
+    def mask(self, inputs: Inputs) -> Tensor | None:
+        """The positions of the output that count, where some do not."""
+        return self._state.task.likelihood.mask(inputs, self.preprocessing)
 
     def probe_inputs(self) -> Inputs:
         weight = first_weight(self)
@@ -277,7 +287,8 @@ class Predictor(Stateful[S_co]):
         """The stream of draws for prepared `inputs`, within `serving`. It raises rather than pass off identical ones."""
         if not request.noise:
             yield Draws(
-                self.sampler.centre_and_features(inputs, request.plain, request.pending_features)[None]
+                self.sampler.centre_and_features(inputs, request.plain, request.pending_features)[None],
+                mask=self.mask(inputs),
             )
             return
         self.require_fitted()
@@ -291,7 +302,9 @@ class Predictor(Stateful[S_co]):
             self.require_spread()
 
     def unchecked_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
-        yield from self._drawer.draws(inputs, request)
+        mask = self.mask(inputs)
+        for chunk in self._drawer.draws(inputs, request):
+            yield chunk if mask is None else replace(chunk, mask=mask)
         if request.pending_features:
             self.sampler.centre_and_features(inputs, request.plain, request.features)
 
@@ -349,6 +362,10 @@ class Predictor(Stateful[S_co]):
         targets, teacher = (beside(inputs, name, each) for name, each in (("y", y), ("teacher", teacher)))
         if targets is None and teacher is None:
             raise UQError("The loss needs targets.", "Pass y, or a teacher's outputs as teacher=.")
+        if (mask := self.mask(inputs)) is not None:
+            targets, teacher = (
+                None if each is None else likelihood.masked(each, mask) for each in (targets, teacher)
+            )
         share = 0.0 if teacher is None else 1.0 if targets is None else distil
 
         def criterion(

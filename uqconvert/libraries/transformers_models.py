@@ -12,6 +12,7 @@ from torch import nn
 from uqconvert import extras
 from uqconvert.libraries import options as valid
 from uqconvert.libraries import timm_models
+from uqconvert.libraries.encoders import EncoderWithHead
 from uqconvert.libraries.skeleton import Watcher, on_meta
 from uqconvert.limits import MAX_MANIFEST_DEPTH
 
@@ -44,7 +45,9 @@ def model_class(name: str) -> Any:
 
 
 def check(name: str, options: dict[str, Any]) -> None:
-    valid.check_options("transformers", options, {"config": lambda value: isinstance(value, dict)})
+    valid.check_options(
+        "transformers", options, {"config": lambda value: isinstance(value, dict), "head": _is_head}
+    )
     if "config" not in options or not name.isidentifier():
         raise valid.refusal("A transformers architecture needs a class name and a config.")
     for key, value in settings(options["config"]):
@@ -72,7 +75,8 @@ def names_a_kernel(key: str, value: Any) -> bool:
 def create(name: str, options: dict[str, Any]) -> nn.Module:
     cls = model_class(name)
     with _hub_offline():
-        return cls(cls.config_class.from_dict(copy.deepcopy(options["config"])))
+        net = cls(cls.config_class.from_dict(copy.deepcopy(options["config"])))
+    return EncoderWithHead(net, **options["head"]) if "head" in options else net
 
 
 def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None) -> nn.Module:
@@ -82,6 +86,8 @@ def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None)
 
 
 def describe(net: Any) -> tuple[str, dict[str, Any]] | None:
+    if type(net) is EncoderWithHead and (inner := describe(net.encoder)):
+        return inner[0], inner[1] | {"head": {"outputs": net.classifier.out_features, "pooled": net.pooled}}
     if not type(net).__module__.startswith("transformers.models.") or not _config(net):
         return None
     config = json.loads(json.dumps(net.config.to_dict(), default=str), object_hook=_without_provenance)
@@ -120,6 +126,15 @@ def class_names(net: nn.Module) -> tuple[str, ...] | None:
     labels = getattr(_config(net), "id2label", None) or {}
     names = tuple(str(labels[index]) for index in sorted(labels, key=int))
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
+
+
+def _is_head(value: Any) -> bool:
+    checks = {"outputs": valid.whole(1, valid.MAX_CLASSES), "pooled": valid.is_flag}
+    return (
+        isinstance(value, dict)
+        and value.keys() == checks.keys()
+        and all(checks[k](v) for k, v in value.items())
+    )
 
 
 def _config(net: nn.Module) -> Any:

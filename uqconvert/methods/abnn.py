@@ -60,7 +60,10 @@ class ElementNoise(NoiseLayer):
     def forward(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
         if self.draw is None:
             return x
-        noise = self.draw.normal_like(self.next_site(), x, self.axes_of_batch(x.ndim)) * self.alpha
+        noise = (
+            self.draw.normal_like(self.next_site(), x, self.axes_of_batch(x.ndim), self.noise_shape(x))
+            * self.alpha
+        )
         # x + (x - shift) * noise, in one pass over the batch.
         return x * (1 + noise) if shift is None else torch.addcmul(-shift * noise, x, 1 + noise)
 
@@ -128,7 +131,11 @@ class ABNN(Method[Sampler]):
             if reason := self._obstacle(site, module_at(survey.net, site.path)):
                 skips.append(Skip(site.path, reason))
             else:
-                settings = {"channel_axis": site.channel_axis, "batch_axes": site.batch_axes}
+                settings = {
+                    "channel_axis": site.channel_axis,
+                    "batch_axes": site.batch_axes,
+                    "token_axes": site.token_axes,
+                }
                 edits.append(
                     Edit(site.path, f"norm with {self.modes} modes and {self.noise} noise", settings)
                 )
@@ -163,6 +170,7 @@ class ABNN(Method[Sampler]):
             modes = [MemberNorm(net, edit.path, self.modes) for edit in edits]
             for edit, norm in zip(edits, norms, strict=True):
                 noise = ElementNoise(edit.path, self.alpha, edit.settings["batch_axes"])
+                noise.shared_along_tokens(edit.settings.get("token_axes"))
                 replace_module(net, norm, ElementNoisyNorm(norm, noise, edit.settings["channel_axis"]))
         sampler = ModeSampler(net, modes, members=self.modes, samples=self.modes * _DRAWS_PER_MODE)
         sampler.register_buffer("class_weights", self._random_prior(setup.task.outputs).to(modes[0].weight))

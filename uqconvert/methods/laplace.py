@@ -214,7 +214,7 @@ class Laplace(MethodWithoutTraining[LaplaceSampler]):
 
     def plan(self, survey: Survey, region: Region) -> Plan:
         site = survey.head()
-        if site is None or head_link(survey) is None:
+        if site is None or (link := head_link(survey)) is None:
             raise UQError(
                 "laplace needs a network whose output is that of one last linear layer or convolution.",
                 "Remove what follows that layer, or use vi or swag with start='head'.",
@@ -231,13 +231,18 @@ class Laplace(MethodWithoutTraining[LaplaceSampler]):
                 f"Use structure='diagonal' (--structure diagonal), which takes {4 * outputs * (features + 1) / 1e6:,.1f} MB.",
             )
         tensors = [name for name in ("weight", "bias") if name in own]
-        settings = {"tensors": tensors, "closed_form": survey.output.ndim <= 2}
+        settings = {"tensors": tensors, "closed_form": survey.output.ndim <= 2, "per_token": link == "tokens"}
         notes = ("Only the last layer gets a posterior, wherever the chosen part starts.",)
         edit = Edit(site.path, f"{self.structure} Gaussian over its weights", settings)
         return Plan((edit,), notes=notes if region.start != site else ())
 
     def build(self, setup: Setup) -> LaplaceSampler:
         net, (edit,) = setup.net, setup.plan.edits
+        if edit.settings.get("per_token") and setup.task.output_axis != -1:
+            raise UQError(
+                f"For {setup.task.name}, laplace needs the last layer's outputs on axis 1.",
+                "Use vi or swag with start='head'.",
+            )
         posterior = HeadPosterior(net, covered_names(setup.plan), self.structure == "kronecker")
         if edit.settings["closed_form"]:
             return ClosedFormSampler(net, edit.path, posterior, _CLOSED_FORM_DRAWS)
@@ -319,8 +324,10 @@ class _Curvature(ABC):
         ) as advance:
             for x, _ in run.batches(data=data, augment=True):
                 features, outputs = features_and_outputs(
-                    sampler, sampler.path, run.model.inputs(x), plain=False
+                    sampler, sampler.path, inputs := run.model.inputs(x), plain=False
                 )
+                if (mask := run.model.mask(inputs)) is not None:
+                    features, outputs = features[mask.flatten()], outputs[mask]
                 require_finite(features, outputs)
                 self.add_batch(features, outputs)
                 advance("")

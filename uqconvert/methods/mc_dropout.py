@@ -52,7 +52,7 @@ class Dropout(NoiseLayer):
     def forward(self, x: Tensor) -> Tensor:
         if self.draw is None:
             return x
-        shape, batch_axes = list(x.shape), self.axes_of_batch(x.ndim)
+        shape, batch_axes = self.noise_shape(x), self.axes_of_batch(x.ndim)
         if self.channel_axis is not None:
             shape = [
                 size if axis in (*batch_axes, self.channel_axis % x.ndim) else 1
@@ -155,7 +155,9 @@ class MCDropout(DropoutOptions[Sampler]):
 
     def _edit(self, site: Site, kind: str, rate: float, channel_axis: int | None) -> Edit:
         settings = {"rate": self.p or rate, "batch_axes": site.batch_axes, "channel_axis": channel_axis}
-        return Edit(site.path, _WORDING[kind], settings | {"call": site.call}, kind)
+        return Edit(
+            site.path, _WORDING[kind], settings | {"call": site.call, "token_axes": site.token_axes}, kind
+        )
 
     def build(self, setup: Setup) -> Sampler:
         net = setup.net
@@ -171,7 +173,7 @@ class MCDropout(DropoutOptions[Sampler]):
             settings = edit.settings
             layer = Dropout(
                 _site_name(edit), settings["rate"], settings["batch_axes"], settings["channel_axis"]
-            )
+            ).shared_along_tokens(settings.get("token_axes"))
             if settings["call"] is not None:
                 calls.setdefault(module, {})[settings["call"]] = layer
             else:

@@ -4,9 +4,10 @@ from uqconvert.errors import UQError
 from uqconvert.tasks.base import Task
 from uqconvert.tasks.classes import Binary, Classification, Multilabel, Segmentation
 from uqconvert.tasks.regression import Regression
+from uqconvert.tasks.tokens import Tokens
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Classification, Binary, Multilabel, Regression, Segmentation)
+    task.name: task for task in (Classification, Binary, Multilabel, Regression, Segmentation, Tokens)
 }
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from uqconvert.data.base import Data
 from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.data.targets import Names, TargetReader
+from uqconvert.graph.inputs import Inputs
 from uqconvert.options import check_options, check_range
 from uqconvert.tasks.measures import Measures
 from uqconvert.tasks.prediction import Draws, LabelledDraws, Prediction
@@ -48,6 +49,14 @@ class Likelihood(ABC, Generic[P]):
     @abstractmethod
     def without_noise(self, outputs: Tensor) -> Tensor:
         """As `drop_in`, for the one raw output that there is with noise off."""
+
+    def mask(self, inputs: Inputs, preprocessing: Preprocessing | None) -> Tensor | None:
+        """The positions of the output that count, where some do not."""
+        return None
+
+    def masked(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Targets or a teacher's outputs, marked so that the losses pass over what `mask` leaves out."""
+        return values
 
     def tempered(self, outputs: Tensor) -> Tensor:
         """The outputs divided by the temperature, where there is one."""
@@ -101,6 +110,12 @@ class Scorer(ABC, Generic[P]):
     def columns(self, prediction: P, names: Names) -> dict[str, list[Any]]:
         """Plain values for each input, as `uqconvert predict` prints them."""
 
+    def found_in(
+        self, prediction: P, names: Names, batch: Any, examples: Sequence[Any]
+    ) -> dict[str, list[Any]]:
+        """More columns, which point into the `examples` that `batch` was made of."""
+        return {}
+
 
 class WiderHead(Protocol):
     """Outputs that a task adds to the last layer."""
@@ -132,6 +147,8 @@ class Task(ABC):
     name: ClassVar[str]
     # What `calibrated` fits, as the tables name it.
     calibration: ClassVar[str] = "temperature"
+    # The axis of the network's output that its last layer sets.
+    output_axis: ClassVar[int] = 1
     outputs: int = 0
     # Calibration's factor on each draw's distance from the mean of the draws.
     spread_factor: float = 1.0

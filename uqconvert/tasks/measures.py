@@ -62,6 +62,12 @@ class Measures(ABC):
             lambda name, values: values[examples[examples < len(values)] if name in self.by_example else rows]
         )
 
+    def at_positions(self, positions: Tensor) -> Self:
+        """With example i at `positions[i]`, as before the data was sorted."""
+        moved = replace(self, example=positions[self.example])
+        rows, examples = moved.example.argsort(stable=True), positions.argsort()
+        return moved.map(lambda name, values: values[examples if name in self.by_example else rows])
+
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         return batches[0].map(lambda name, _: torch.cat([getattr(each, name) for each in batches]))

@@ -40,16 +40,17 @@ class Spread(ABC):
 class Draws:
     """Some draws' raw outputs, [draws, batch, ...], each with the same `weight` in the average.
 
-    With a `spread` there is one draw: the mean of that Gaussian.
+    With a `spread` there is one draw: the mean of that Gaussian. `mask` marks the tokens that count.
     """
 
     outputs: Tensor
     weight: float = 1.0
     spread: Spread | None = None
+    mask: Tensor | None = None
 
     def replaced_by(self, outputs: Tensor) -> "Draws":
         """Other outputs, such as those from `sampled`, that together weigh as much as these."""
-        return Draws(outputs, self.weight * len(self.outputs) / len(outputs))
+        return Draws(outputs, self.weight * len(self.outputs) / len(outputs), mask=self.mask)
 
     def sampled(self) -> Tensor:
         return self.outputs if self.spread is None else self.outputs + self.spread.deviations()
@@ -120,6 +121,8 @@ class Prediction:
     ood_score: Tensor | None = None
     ood_map: Tensor | None = None
     accepted: Tensor | None = None
+    # For tokens: those that count, which leaves out padding and, with a tokenizer, the insides of words.
+    mask: Tensor | None = None
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that holds `level` of the probability."""

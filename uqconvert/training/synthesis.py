@@ -36,7 +36,7 @@ def synthesise(
     if not can_synthesise(net, example):
         raise UQError(
             "With no data, inputs are synthesised from BatchNorm statistics, and this model has none that serve.",
-            "Pass a folder of images with --data (they need no labels), or use --finetune 0.",
+            "Pass images or texts with --data (they need no labels), or use --finetune 0.",
         )
     net = scratch_copy(net)
     net.eval()

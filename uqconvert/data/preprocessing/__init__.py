@@ -7,9 +7,21 @@ from uqconvert.data.preprocessing.base import Preprocessing
 from uqconvert.data.preprocessing.checks import invalid
 from uqconvert.data.preprocessing.image import ImagePreprocessing, with_defaults
 from uqconvert.data.preprocessing.table import TablePreprocessing
+from uqconvert.data.preprocessing.text import TextPreprocessing
 
-__all__ = ["KINDS", "ImagePreprocessing", "Preprocessing", "TablePreprocessing", "resolve_preprocessing"]
-KINDS: dict[str, type[Preprocessing]] = {"image": ImagePreprocessing, "table": TablePreprocessing}
+__all__ = [
+    "KINDS",
+    "ImagePreprocessing",
+    "Preprocessing",
+    "TablePreprocessing",
+    "TextPreprocessing",
+    "resolve_preprocessing",
+]
+KINDS: dict[str, type[Preprocessing]] = {
+    "image": ImagePreprocessing,
+    "table": TablePreprocessing,
+    "text": TextPreprocessing,
+}
 
 
 def resolve_preprocessing(

@@ -15,6 +15,8 @@ class Preprocessing(ABC):
     """Turns a user's examples into the network's input. Its fields are JSON, and are saved with the model."""
 
     kind: ClassVar[str]
+    # For scoring, where the size of an example is not fixed.
+    batch_size: ClassVar[int | None] = None
 
     @classmethod
     @abstractmethod
@@ -28,6 +30,10 @@ class Preprocessing(ABC):
     @abstractmethod
     def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, Any]]:
         """Each example in these files and folders, with a name for it, in the form that `batch` takes."""
+
+    def length(self, example: Any) -> int:
+        """Examples of like length share a batch, so that little of it is padding."""
+        return 0
 
     def batch(self, examples: Sequence[Any]) -> Any:
         return torch.stack(list(examples))

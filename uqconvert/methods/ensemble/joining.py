@@ -9,7 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing, TablePreprocessing
+from uqconvert.data.preprocessing import (
+    ImagePreprocessing,
+    Preprocessing,
+    TablePreprocessing,
+    TextPreprocessing,
+)
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit, Plan
@@ -190,7 +195,7 @@ def _class_fault(first: UncertainModel, second: UncertainModel) -> _Fault:
 
 def _input_fault(first: UncertainModel, second: UncertainModel) -> _Fault:
     one, other = first.preprocessing, second.preprocessing
-    remedy = "Give all the same --input-size or columns (preprocessing=)."
+    remedy = "Give all the same --input-size, columns (preprocessing=) or tokenizer."
     if one is None or other is None:
         scaled = _scaling(one) != _scaling(other)
         return ("only one of them says how its input is scaled", remedy) if scaled else None
@@ -203,6 +208,8 @@ def _input_fault(first: UncertainModel, second: UncertainModel) -> _Fault:
 def _layout(preprocessing: Preprocessing) -> Any:
     if isinstance(preprocessing, TablePreprocessing):
         return preprocessing.columns
+    if isinstance(preprocessing, TextPreprocessing):
+        return replace(preprocessing, columns=(), ignored=())
     return preprocessing.input_size if isinstance(preprocessing, ImagePreprocessing) else preprocessing
 
 

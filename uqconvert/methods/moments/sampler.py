@@ -34,6 +34,7 @@ class MomentSampler(Sampler):
         self.part = part
         self.corrections = Corrections().to(part.device)
         self.members, self.steps_per_round = self.network.members, self.network.steps_per_round
+        self.per_token = part.task.output_axis == -1
         self._programs: Programs | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +86,7 @@ class MomentSampler(Sampler):
 
         for member, output in enumerate(self.programs.use(inputs, not request.plain, run)):
             draws = len(range(member, count, self.members))
-            spread = OutputSpread(output, draws, (request.seed, member), request.per_input)
+            spread = OutputSpread(output, draws, (request.seed, member), request.per_input, self.per_token)
             yield Draws(output.mean_[None], spread=spread)
 
     @torch.no_grad()

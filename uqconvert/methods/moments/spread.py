@@ -25,6 +25,8 @@ class OutputSpread(Spread):
     draws: int
     key: tuple[int, int]
     per_input: bool
+    # Then all tokens get the same noise, so that padding cannot change it.
+    per_token: bool = False
 
     def variance(self) -> Tensor:
         return self.output.var_
@@ -58,7 +60,8 @@ class OutputSpread(Spread):
         return fresh, inherited, _root(self.output.var_ - fresh @ squared) / _root(inherited @ squared)
 
     def _shape(self, draws: int, like: Tensor) -> tuple[int, ...]:
-        return draws, len(like) if self.per_input else 1, *like.shape[1:]
+        sizes = (1, *like.shape[2:]) if self.per_token else like.shape[1:]
+        return draws, len(like) if self.per_input else 1, *sizes
 
     def _normal(self, var: Tensor, generator: torch.Generator) -> Tensor:
         """In pairs of opposite sign, which cancel the first-order error of an average."""

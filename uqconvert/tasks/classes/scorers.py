@@ -125,6 +125,10 @@ class ClassScorer(Scorer[ClassPrediction]):
 
     def confidence(self, name: str, prediction: ClassPrediction) -> Tensor:
         """Of several labels, the least sure one's."""
+        values = self.confidence_of_each(name, prediction)
+        return values.reshape(values.shape[0], -1).amin(1)
+
+    def confidence_of_each(self, name: str, prediction: ClassPrediction) -> Tensor:
         log_probs = self.likelihood.log_probs(prediction)
         if name == "mutual-information":
             values = -prediction.epistemic
@@ -135,7 +139,7 @@ class ClassScorer(Scorer[ClassPrediction]):
             # As log odds, since near 1 a float32 probability has few values left.
             ordered = log_probs.topk(2 if name == "margin" else log_probs.shape[1], 1).values
             values = ordered[:, 0] - ordered[:, 1:].logsumexp(1)
-        return values.reshape(values.shape[0], -1).amin(1)
+        return values
 
     def wrong(self, prediction: ClassPrediction, targets: Tensor, tolerance: float | None) -> Tensor:
         """Whether more than a share `tolerance` of its labels are."""

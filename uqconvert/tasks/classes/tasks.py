@@ -15,6 +15,8 @@ from uqconvert.tasks.classes.scorers import ClassScorer, LabelScorer, PixelScore
 from uqconvert.tasks.classes.temperature import fit_temperature
 from uqconvert.tasks.prediction import LabelledDraws
 
+IGNORE_HELP = "The label of what has none. Default: 255 for pixels, -100 for tokens."
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClassTask(Task):
@@ -41,7 +43,9 @@ class ClassTask(Task):
     def _sized(self, output: Tensor, fits: bool) -> Self:
         if fits:
             return replace(self, outputs=output.shape[1] if output.ndim > 1 else 1)
-        if output.ndim > 2:
+        if output.ndim == 3:
+            fitting = "'tokens' for [batch, tokens, classes], 'segmentation' if axis 1 holds the classes, or 'regression'"
+        elif output.ndim > 2:
             fitting = "'segmentation', if axis 1 holds the classes, or 'regression'"
         elif output.ndim == 1 or output.shape[1] == 1:
             fitting = "'binary' or 'regression'"
@@ -71,7 +75,7 @@ class Segmentation(ClassTask):
     """Every figure of a prediction is a map."""
 
     name = "segmentation"
-    ignore_index: int = option(255, "The mask value of pixels that have no label.")
+    ignore_index: int = option(255, IGNORE_HELP)
 
     @property
     def likelihood(self) -> PixelCategorical:

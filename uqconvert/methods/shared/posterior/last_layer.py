@@ -22,12 +22,14 @@ _OWN = "input of the last layer"
 _RESIZES = (("nearest", None), ("bilinear", False), ("bilinear", True), ("bicubic", False), ("bicubic", True))
 
 
-def head_link(survey: Survey) -> Literal["direct", "resized"] | None:
+def head_link(survey: Survey) -> Literal["direct", "resized", "tokens"] | None:
     """How the last layer's output becomes the network's; None if that is more than a change of shape or size."""
     site = survey.head()
     if site is None or not _is_matrix(survey.net, site.path):
         return None
     planted, output = _planted_and_output(survey, site.path)
+    if len(planted) == 1 and output.ndim == 3 and agree(planted[0].movedim(1, -1), output):
+        return "tokens"
     if len(planted) != 1 or planted[0].shape[1] != (output.shape[1:2] or (1,))[0]:
         return None
     if planted[0].numel() == output.numel():

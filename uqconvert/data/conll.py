@@ -1,0 +1,93 @@
+"""CoNLL files: a word a line with its tag last, and a blank line after each sentence. It needs no torch."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from uqconvert.data.names import listing, plain
+from uqconvert.data.text import read_text
+from uqconvert.errors import UQError
+from uqconvert.messages import note
+
+_SUFFIXES = (".conll", ".conll03", ".conll2003", ".iob", ".iob2", ".bio")
+_TAG = re.compile(r"([BIESLU])[-_](.+)", re.IGNORECASE)
+_TAGGED_LINE = re.compile(r"\S+([ \t]+\S+){0,3}[ \t]+(O|[BIESLU]-\S+)\s*")
+_COMMENT = re.compile(r"-DOCSTART-|# \w[\w .]*[=:] ")
+
+
+@dataclass(frozen=True)
+class Sentence:
+    """`line` is that of the first word. `tags` is empty in a file of bare words."""
+
+    line: int
+    words: tuple[str, ...]
+    tags: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.words)
+
+
+def is_conll(path: Path) -> bool:
+    """By its ending or, since the published files are called train.txt or eng.testa, by its lines."""
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    lines = [line for line in read_text(path).split("\n", 100)[:100] if line.strip()]
+    return len(lines) > 1 and sum(bool(_TAGGED_LINE.fullmatch(line)) for line in lines) > 0.8 * len(lines)
+
+
+def read_conll(path: Path) -> list[Sentence]:
+    rows = [
+        (number, [] if _COMMENT.match(line) else re.findall(r"[^ \t]+", line.strip()))
+        for number, line in enumerate(read_text(path).split("\n"), 1)
+    ]
+    filled = [(number, cells) for number, cells in rows if cells]
+    if not filled:
+        raise UQError(f"{path} is empty.", "Write a word and its tag on each line.")
+    width = len(filled[0][1])
+    for number, cells in filled:
+        if len(cells) != width:
+            raise UQError(
+                f"{path}, line {number}, has {len(cells)} fields, but line {filled[0][0]} has {width}.",
+                "Write one word a line with its tag last, and a blank line after each sentence.",
+            )
+    # Some files number the words of each sentence, in a column before them.
+    blocks = [list(block) for has_words, block in groupby(rows, lambda row: bool(row[1])) if has_words]
+    numbered = width > 2 and all(cells[0] == str(i) for b in blocks for i, (_, cells) in enumerate(b, 1))
+    return [
+        Sentence(
+            block[0][0],
+            tuple(cells[int(numbered)] for _, cells in block),
+            tuple(cells[-1] for _, cells in block if width > 1),
+        )
+        for block in blocks
+    ]
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """A tag's place in its entity, and the entity's type: B and ORG. A plain tag has no place."""
+    found = _TAG.fullmatch(tag)
+    return (found[1].upper(), found[2]) if found else ("", tag)
+
+
+def model_spellings(tags: Collection[str], names: Sequence[str], source: object) -> dict[str, str]:
+    """The model's name for each tag that it abbreviates, as B-ORG does B-organisation."""
+    known, spellings = {plain(name) for name in names}, {}
+    for tag in sorted(tag for tag in tags if plain(tag) not in known):
+        place, kind = split_tag(tag)
+        matches = [
+            name
+            for name in names
+            if place and split_tag(name)[0] == place and plain(kind).startswith(plain(split_tag(name)[1]))
+        ]
+        if len(matches) == 1:
+            spellings[tag] = matches[0]
+    targets = [*spellings.values(), *(name for name in names if name in tags)]
+    spellings = {tag: name for tag, name in spellings.items() if targets.count(name) == 1}
+    if spellings:
+        note(
+            f"Tags of {source} were read as the model's: {listing([f'{a} as {b}' for a, b in spellings.items()])}."
+        )
+    return spellings

@@ -1,0 +1,199 @@
+"""What turns texts into a model's input. The tokenizer is data, which the `tokenizers` library reads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqconvert import extras
+from uqconvert.data.names import listing
+from uqconvert.data.preprocessing import checks
+from uqconvert.data.preprocessing.base import Preprocessing
+from uqconvert.data.text_sources import Texts, unlabelled_texts
+from uqconvert.errors import UQError, brief
+from uqconvert.messages import warn
+
+IDS, TYPES, MASK = INPUT_NAMES = ("input_ids", "token_type_ids", "attention_mask")
+_ASSET = "tokenizer.json"
+_TEXTS_AT_ONCE = 1024
+_EXAMPLE = ("A short text.", "This is a somewhat longer text, so that the other one is padded.")
+
+
+@dataclass(frozen=True)
+class EncodedText:
+    """One text or pair, unpadded. `offsets` is [tokens, 2]: the characters that each token stands for."""
+
+    text: str
+    ids: np.ndarray
+    types: np.ndarray
+    offsets: np.ndarray
+
+
+@dataclass(frozen=True)
+class TextPreprocessing(Preprocessing):
+    """`tokenizer` is the content of a tokenizer.json. `columns` names a table's text, or the two of a pair.
+
+    `ignored` are columns that hold neither a text nor a label.
+    """
+
+    kind = "text"
+    batch_size = 32
+
+    tokenizer: str = field(repr=False)
+    inputs: tuple[str, ...] = (IDS, MASK)
+    max_length: int | None = None
+    pad_id: int = 0
+    pad_type_id: int = 0
+    padding_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] = "right"
+    columns: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("inputs", "columns", "ignored"):
+            checks.set_fields(self, **{name: checks.column_names(name, getattr(self, name))})
+        if len(self.columns) > 2 or len(set(self.columns)) < len(self.columns):
+            raise checks.invalid("text columns", self.columns, "one column, or two for a sentence pair")
+        if IDS not in self.inputs or not all(name in INPUT_NAMES for name in self.inputs):
+            raise checks.invalid("inputs", self.inputs, f"some of {listing(INPUT_NAMES)}")
+        for name, least in (("max_length", 4), ("pad_id", 0), ("pad_type_id", 0)):
+            value = getattr(self, name)
+            if not (type(value) is int and least <= value < 2**31) and (name, value) != ("max_length", None):
+                raise checks.invalid(name, value, f"a whole number of at least {least}")
+        for name in ("padding_side", "truncation_side"):
+            if getattr(self, name) not in ("left", "right"):
+                raise checks.invalid(name, getattr(self, name), "left or right")
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], assets: Mapping[str, bytes]) -> Self:
+        if _ASSET not in assets:
+            raise UQError("The preprocessing of text has no tokenizer.", "Pass tokenizer= (--tokenizer).")
+        return cls(
+            **{**checks.known_settings(settings, cls), "tokenizer": assets[_ASSET].decode(errors="replace")}
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if key != "tokenizer"}
+
+    def assets(self) -> dict[str, bytes]:
+        return {_ASSET: self.tokenizer.encode()}
+
+    @cached_property
+    def backend(self) -> Any:
+        extras.require("transformers", "A model that reads text", "tokenizers")
+        from tokenizers import Tokenizer
+
+        try:
+            backend = Tokenizer.from_str(self.tokenizer)
+        except Exception as error:  # The library has no class of its own for errors.
+            raise UQError(
+                f"The tokenizer cannot be read: {brief(error)}.",
+                "Pass a valid tokenizer.json, or upgrade the tokenizers package.",
+            ) from error
+        backend.no_padding()
+        backend.no_truncation()
+        if self.max_length is not None:
+            backend.enable_truncation(self.max_length, direction=self.truncation_side)
+        return backend
+
+    def __call__(self, texts: Any) -> dict[str, Tensor]:
+        """A list of texts or of pairs, one text, a DataFrame or a file's Path, as one padded batch."""
+        return self.batch(self.examples_in([texts] if isinstance(texts, str) else texts))
+
+    def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, EncodedText]]:
+        for path in paths:
+            yield from ((each.text, each) for each in self.examples_in(path))
+
+    def examples_in(self, data: Any) -> list[EncodedText]:
+        return self.encode(unlabelled_texts(data, self.columns, self.ignored))
+
+    def encode(self, texts: Texts) -> list[EncodedText]:
+        encoded, cut = [], []
+        for start in range(0, len(texts.items), _TEXTS_AT_ONCE):
+            items = texts.items[start : start + _TEXTS_AT_ONCE]
+            for at, (item, found) in enumerate(
+                zip(items, self._encodings(items, texts.source), strict=True), start
+            ):
+                if all(found.special_tokens_mask):
+                    raise UQError(
+                        f"{texts.place(at)} holds nothing that the tokenizer reads.", "Fill it, or remove it."
+                    )
+                if found.overflowing:
+                    cut.append(at)
+                arrays = (np.array(values, np.int32) for values in (found.ids, found.type_ids, found.offsets))
+                encoded.append(EncodedText(" | ".join(item), *arrays))
+        if cut:
+            warn(
+                f"{len(cut)} of {len(encoded)} texts are longer than the model's {self.max_length} tokens, and were "
+                f"cut ({texts.source}, {texts.unit} {listing([texts.rows[at] for at in cut], 5)})."
+            )
+        return encoded
+
+    def _encodings(self, items: Sequence[tuple[str, ...]], source: str) -> list[Any]:
+        backend = self.backend
+        try:
+            return backend.encode_batch([item if len(item) == 2 else item[0] for item in items])
+        except Exception as error:  # As above.
+            raise UQError(
+                f"The tokenizer fails on {source}: {brief(error)}.", "Check that the texts are valid Unicode."
+            ) from error
+
+    def length(self, example: EncodedText) -> int:
+        return len(example.ids)
+
+    def batch(self, examples: Sequence[EncodedText]) -> dict[str, Tensor]:
+        columns = {
+            IDS: ([each.ids for each in examples], self.pad_id),
+            TYPES: ([each.types for each in examples], self.pad_type_id),
+            MASK: ([np.ones_like(each.ids) for each in examples], 0),
+        }
+        return {name: self.padded(*columns[name]) for name in self.inputs}
+
+    def padded(self, rows: Sequence[np.ndarray], value: int) -> Tensor:
+        tensors = [torch.from_numpy(row).long() for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(tensors, True, value, self.padding_side)
+
+    def example(self) -> dict[str, Tensor]:
+        found = self._encodings([(text,) for text in _EXAMPLE], "an example")
+        return self.batch(
+            [EncodedText("", *map(np.array, (each.ids, each.type_ids, each.offsets))) for each in found]
+        )
+
+    def word_starts(self, batch: Mapping[str, Any]) -> Tensor:
+        """The first token of each word. It depends on the ids alone, so an export finds the same ones."""
+        ids = batch[IDS]
+        special, continues, open_ended = (
+            table.to(ids.device)[ids.clamp_max(len(table) - 1)] for table in self._kinds_of_token
+        )
+        inside = continues & torch.cat([torch.zeros_like(open_ended[:, :1]), open_ended[:, :-1]], 1)
+        return ~special & ~inside & (batch[MASK] != 0 if batch.get(MASK) is not None else ids != self.pad_id)
+
+    @cached_property
+    def _kinds_of_token(self) -> tuple[Tensor, ...]:
+        """For each id: whether it is markup, can continue a word, and can be continued."""
+        backend, size = self.backend, max(self.backend.get_vocab().values()) + 1
+        markup = {*backend.encode("").ids, self.pad_id}
+        # Tokenizers mark the inside of a word in many ways, but all decode it with no space before it.
+        twice = backend.decode_batch([[token, token] for token in range(size)], skip_special_tokens=False)
+        letters = [
+            [c.isalnum() or c.isspace() or not c.isascii() for c in (text[:1], text[-1:])] for text in twice
+        ]
+        prefix = getattr(backend.model, "continuing_subword_prefix", None)
+        continues = [
+            (backend.id_to_token(token) or "").startswith(prefix) if prefix else " " not in text and edges[0]
+            for token, (text, edges) in enumerate(zip(twice, letters, strict=True))
+        ]
+        open_ended = [
+            (bool(prefix) or edges[1]) and token not in markup for token, edges in enumerate(letters)
+        ]
+        return tuple(map(torch.tensor, ([token in markup for token in range(size)], continues, open_ended)))
+
+    def describe(self) -> str:
+        length = f"at most {self.max_length} tokens" if self.max_length else "any length"
+        columns = f", from {' and '.join(map(repr, self.columns))}" if self.columns else ""
+        return f"text of {length}, with a vocabulary of {self.backend.get_vocab_size():,}{columns}"

@@ -1,0 +1,180 @@
+"""Texts as `Data`: tokenised once, and padded only as far as each batch needs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqconvert.data.base import Batch, DataSpec, IndexedData, Pass
+from uqconvert.data.conll import Sentence, model_spellings
+from uqconvert.data.names import listing, split_named
+from uqconvert.data.preprocessing.text import EncodedText, TextPreprocessing
+from uqconvert.data.tables import Table
+from uqconvert.data.targets import BinaryLabels, ClassIndices, Tags
+from uqconvert.data.text_sources import Texts, as_many_as, find_texts
+from uqconvert.data.text_tables import is_category, label_columns, text_columns, with_class_names
+from uqconvert.errors import UQError
+
+# A shuffled pass sorts this many batches at a time: little padding, and other neighbours in each epoch.
+_BATCHES_SORTED_TOGETHER = 16
+
+
+class TextData(IndexedData):
+    """`targets` has a row for each text or, for tags, a list holds an array as long as each text."""
+
+    preprocessing: TextPreprocessing
+
+    def __init__(
+        self, texts: Sequence[EncodedText], spec: DataSpec, targets: Tensor | list[np.ndarray] | None = None
+    ) -> None:
+        super().__init__(
+            spec, targets is not None, len(texts), targets if isinstance(targets, Tensor) else None
+        )
+        self._texts, self._targets, self._reader = texts, targets, spec.reader
+        self._lengths = torch.tensor([len(each.ids) for each in texts])
+
+    @property
+    def texts(self) -> list[EncodedText]:
+        return [self._texts[row] for row in self._rows.tolist()]
+
+    def by_length(self) -> tuple[Self, Tensor]:
+        order = self._lengths[self._rows].argsort(stable=True)
+        return self.take(order), order
+
+    def _batch_rows(self, how: Pass, generator: torch.Generator) -> Sequence[Tensor]:
+        batches = super()._batch_rows(how, generator)
+        if not how.shuffle:
+            return batches
+        pools = torch.cat(list(batches)).split(how.batch_size * _BATCHES_SORTED_TOGETHER)
+        rows = torch.cat([pool[self._lengths[pool].argsort(stable=True)] for pool in pools])
+        batches = rows.split([len(batch) for batch in batches])
+        return [batches[number] for number in torch.randperm(len(batches), generator=generator).tolist()]
+
+    def _read(self, how: Pass) -> Iterator[Batch]:
+        for batch in self._batch_rows(how, torch.Generator().manual_seed(how.seed)):
+            rows = batch[how.own(len(batch))].tolist()
+            yield self.preprocessing.batch([self._texts[row] for row in rows]), self._targets_of(rows)
+
+    def _targets_of(self, rows: list[int]) -> Tensor | None:
+        if isinstance(self._targets, list):
+            assert isinstance(self._reader, Tags)
+            return self.preprocessing.padded([self._targets[row] for row in rows], self._reader.ignore_index)
+        return None if self._targets is None else self._targets[rows]
+
+
+def holds_text(data: Any) -> bool:
+    """Whether `data` is a path, a table or strings, and not tensors that are already tokenised."""
+    if isinstance(data, str | PathLike) or hasattr(data, "iloc"):
+        return True
+    if isinstance(data, Mapping):
+        return not any(isinstance(value, Tensor) for value in data.values()) and any(
+            map(holds_text, data.values())
+        )
+    if isinstance(data, Tensor) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+        return False
+    return getattr(data, "ndim", 1) > 0 and len(data) > 0 and holds_text(data[0])
+
+
+def open_texts(data: Any, spec: DataSpec, split: str) -> TextData:
+    preprocessing = spec.preprocessing
+    assert isinstance(preprocessing, TextPreprocessing)
+    if (labelled := _as_columns(data, spec)) is not None:
+        data, spec = labelled, replace(spec, target=("label",))
+    found = find_texts(data, (*preprocessing.columns, *spec.target))
+    if isinstance(found, Texts):
+        return TextData(preprocessing.encode(as_many_as(preprocessing.columns, found)), spec)
+    if isinstance(found, Table):
+        return _open_table(found.without(preprocessing.ignored), preprocessing, spec, split)
+    return _open_sentences(found, data, preprocessing, spec)
+
+
+def _as_columns(data: Any, spec: DataSpec) -> dict[str, Sequence[Any]] | None:
+    """(texts, labels) or [(text, label), ...] as a table. Two strings are a pair unless the second reads as a class."""
+    if isinstance(data, str | PathLike | Mapping) or hasattr(data, "iloc"):
+        return None
+    if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str | tuple):
+        texts, labels = list(data[0]), list(data[1])
+    elif all(isinstance(item, list | tuple) and len(item) == 2 for item in data):
+        texts, labels = map(list, zip(*data, strict=True))
+        classes = {name.casefold() for name in spec.class_names or ()}
+        are_texts = all(isinstance(each, str) for each in (*texts, *labels))
+        if are_texts and not {label.casefold() for label in labels} <= classes and not is_category(labels):
+            return None
+    else:
+        return None
+    if len(texts) != len(labels):
+        raise UQError(
+            f"There are {len(texts)} texts and {len(labels)} labels.", "Give one label for each text."
+        )
+    parts = list(zip(*Texts.of_list(texts).items, strict=True))
+    known = getattr(spec.preprocessing, "columns", ())
+    return {
+        **dict(zip(known if len(known) == len(parts) else ("text", "text 2"), parts, strict=False)),
+        "label": labels,
+    }
+
+
+def _open_table(whole: Table, preprocessing: TextPreprocessing, spec: DataSpec, split: str) -> TextData:
+    table, reader, names = _only(whole, split), spec.reader, spec.class_names
+    columns = text_columns(table, preprocessing.columns, spec.target, names or ())
+    labels = label_columns(table, columns, spec.target, names or (), reader.several_columns)
+    texts, targets = preprocessing.encode(Texts.of_table(table, columns)), None
+    if labels and not isinstance(reader, Tags):
+        if isinstance(reader, ClassIndices | BinaryLabels):
+            indexed = names or tuple(map(str, range(reader.classes)))
+            if (named := with_class_names(table, labels[0], indexed)) is not table:
+                table, names = named, indexed
+        targets, names = reader.from_columns(table, labels, names, whole)
+    spec = replace(spec, class_names=names, preprocessing=replace(preprocessing, columns=columns))
+    return TextData(texts, spec, targets)
+
+
+def splits_of(table: Table) -> set[str | None]:
+    return set(map(split_named, table.texts("split"))) if table.has("split") else set()
+
+
+def _only(table: Table, split: str) -> Table:
+    """The rows of one split, if a column named `split` assigns them to several."""
+    if len(splits := splits_of(table)) < 2:
+        return table
+    names = table.texts("split")
+    if None in splits or split not in splits:
+        raise UQError(
+            f"The split column of {table.source} holds {listing(sorted(set(names)))}.",
+            f"Use only train, val and test there, with some rows in {split}.",
+        )
+    return table.rows([split_named(name) == split for name in names])
+
+
+def _open_sentences(
+    sentences: list[Sentence], source: object, preprocessing: TextPreprocessing, spec: DataSpec
+) -> TextData:
+    texts, reader = preprocessing.encode(Texts.of_sentences(sentences, source)), spec.reader
+    if not isinstance(reader, Tags) or not sentences[0].tags:
+        return TextData(texts, spec)
+    tags = [tag for sentence in sentences for tag in sentence.tags]
+    spellings = model_spellings(set(tags), spec.class_names or (), source)
+    indices, names = reader.from_names(
+        [spellings.get(tag, tag) for tag in tags], spec.class_names, source, ()
+    )
+    by_sentence = indices.split([len(sentence.tags) for sentence in sentences])
+    aligned = [
+        _on_first_tokens(sentence, text, each.numpy(), reader.ignore_index)
+        for sentence, text, each in zip(sentences, texts, by_sentence, strict=True)
+    ]
+    return TextData(texts, replace(spec, class_names=names), aligned)
+
+
+def _on_first_tokens(sentence: Sentence, text: EncodedText, tags: np.ndarray, ignored: int) -> np.ndarray:
+    """Each word's tag goes to its first token, as in training. A word that was cut off gets no place."""
+    starts = np.cumsum([0, *(len(word) + 1 for word in sentence.words[:-1])])
+    real = np.flatnonzero(text.offsets[:, 1])
+    # By a token's last character, since some tokenizers count the space before a word as part of it.
+    words, first = np.unique(np.searchsorted(starts, text.offsets[real, 1], "right") - 1, return_index=True)
+    labels = np.full(len(text.ids), ignored)
+    labels[real[first]] = tags[words]
+    return labels

@@ -1,0 +1,98 @@
+"""What is read off a prediction for tokens. The tokens of a sentence are not independent, so bounds count sentences."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqconvert.data.preprocessing.text import EncodedText
+from uqconvert.data.targets import Names
+from uqconvert.tasks.classes.likelihoods import IGNORED
+from uqconvert.tasks.classes.scorers import UNCERTAINTIES, ClassMeasures, ClassScorer
+from uqconvert.tasks.measures import mean
+from uqconvert.tasks.prediction import ClassPrediction, present
+from uqconvert.tasks.tokens.entities import entities
+from uqconvert.tasks.tokens.likelihood import TokenCategorical
+
+_SUREST = torch.finfo(torch.float32).max
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenMeasures(ClassMeasures):
+    by_example = ("sentence_correct",)
+
+    sentence_correct: Tensor | None = None
+
+    def summary(self) -> dict[str, float]:
+        whole = {} if self.sentence_correct is None else {"sentence_accuracy": mean(self.sentence_correct)}
+        return super().summary() | whole
+
+
+@dataclass(frozen=True)
+class TokenScorer(ClassScorer):
+    exported = ("probs", *UNCERTAINTIES, "mask")
+    likelihood: TokenCategorical
+
+    def labels(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
+        labels = self.likelihood.labels(targets, self.likelihood.log_probs(prediction))
+        return labels.where(_mask(prediction), IGNORED)
+
+    def measure(self, prediction: ClassPrediction, targets: Tensor | None) -> TokenMeasures:
+        if targets is None:
+            return TokenMeasures(**vars(super().measure(prediction, None).rows(_mask(prediction).flatten())))
+        labels = self.labels(prediction, targets)
+        whole = ((labels == prediction.label) | (labels == IGNORED)).all(1)
+        return TokenMeasures(**vars(super().measure(prediction, labels)), sentence_correct=whole)
+
+    def uncertainty(self, prediction: ClassPrediction) -> Tensor:
+        return _over_words(prediction, prediction.entropy)
+
+    def nonconformity(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
+        """That of each sentence's worst word, so that the sets hold every tag of the sentence."""
+        labels = self.labels(prediction, targets)
+        true = prediction.log_probs.gather(2, labels.clamp_min(0)[..., None])[..., 0]
+        return (-true).where(labels != IGNORED, 0).amax(1)
+
+    def confidence(self, name: str, prediction: ClassPrediction) -> Tensor:
+        """That of the least sure word."""
+        return self.confidence_of_each(name, prediction).where(_mask(prediction), _SUREST).amin(1)
+
+    def wrong(self, prediction: ClassPrediction, targets: Tensor, tolerance: float | None) -> Tensor:
+        return super().wrong(prediction, self.labels(prediction, targets), tolerance)
+
+    def columns(self, prediction: ClassPrediction, names: Names) -> dict[str, list[Any]]:
+        return {
+            "confidence": prediction.confidence.where(_mask(prediction), 1).amin(1).tolist(),
+            **{
+                name: _over_words(prediction, each).tolist()
+                for name, each in present(prediction, *UNCERTAINTIES).items()
+            },
+        }
+
+    def found_in(
+        self, prediction: ClassPrediction, names: Names, batch: Any, examples: Sequence[Any]
+    ) -> dict[str, list[Any]]:
+        if not isinstance(examples[0], EncodedText):
+            return {}
+        tags = names or tuple(map(str, range(prediction.probs.shape[-1])))
+        left_padded = "attention_mask" in batch and not batch["attention_mask"][:, 0].all()
+        found = []
+        for row, text in enumerate(examples):
+            own = slice(-len(text.ids), None) if left_padded else slice(len(text.ids))
+            tokens = (
+                each[row, own].tolist()
+                for each in (_mask(prediction), prediction.label, prediction.confidence)
+            )
+            found.append([asdict(entity) for entity in entities(text, *tokens, tags)])
+        return {"entities": found}
+
+
+def _mask(prediction: ClassPrediction) -> Tensor:
+    assert prediction.mask is not None
+    return prediction.mask
+
+
+def _over_words(prediction: ClassPrediction, values: Tensor) -> Tensor:
+    return values.where(_mask(prediction), 0).sum(1) / _mask(prediction).sum(1).clamp_min(1)
