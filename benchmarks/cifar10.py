@@ -19,8 +19,8 @@ from torch import nn
 
 import uqconvert as uq
 from uqconvert.evaluation.opening import open_for, open_unlabelled
-from uqconvert.evaluation.scored import separation
 from uqconvert.evaluation.scoring import measure
+from uqconvert.evaluation.separation import separation
 from uqconvert.files.sources import load_source
 from uqconvert.fitting.calibrating import calibrate_task
 

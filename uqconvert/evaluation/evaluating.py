@@ -1,6 +1,8 @@
-"""`evaluate`: the scores of a model and of its source, and the differences between them."""
+"""`evaluate`: the scores of a model, its decisions and its source, and the differences between them."""
 
+import math
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 from torch import nn
@@ -8,9 +10,9 @@ from torch import nn
 from uqconvert.data.base import Data
 from uqconvert.evaluation.anomalies import open_with_anomalies
 from uqconvert.evaluation.opening import open_for, open_unlabelled, require_labels
-from uqconvert.evaluation.results import Evaluation
+from uqconvert.evaluation.results import Evaluation, without_epistemic
 from uqconvert.evaluation.scored import score
-from uqconvert.evaluation.scoring import measure
+from uqconvert.evaluation.scoring import inferring, measure
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 
@@ -31,26 +33,51 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores as JSON: under "model" and, if it is given or the model still holds it, under "source".
 
-    "difference" is the first minus the second, with paired bootstrap intervals. For segmentation,
-    `anomalies` lists the mask values that are out of distribution.
+    "difference" is the first minus the second, with paired bootstrap intervals. "decisions" scores what
+    `calibrate` stored, and says whether each promise held on this data. For segmentation, `anomalies` lists
+    the mask values that are out of distribution.
     """
     test = require_labels(
         open_with_anomalies(model, data) if anomalies else open_for(model, data, "test"), "Evaluation"
     )
     others = {name: open_unlabelled(model, each, name) for name, each in (ood or {}).items()}
-    own = score(model, test, others, anomalies, model.request(samples, seed), precision, "Scoring" * progress)
-    beside: dict[str, Any] = {}
-    if (original := model.source_model(source)) is not None:
-        before = score(original, test, others, anomalies, None, precision, "Scoring the source" * progress)
-        beside = {"source": before.scores(), "difference": own.minus(before)}
+    request, original = model.request(samples, seed), model.source_model(source)
+    if (calibration := model.calibration) is not None and calibration.decides and request.noise:
+        with inferring(model, request, precision):
+            model.warn_unless_as_calibrated(calibration, request)
+    own = score(model, test, others, anomalies, request, precision, "Scoring" * progress)
+    name = _name_of(model, beside_source=original is not None)
+    found: dict[str, Any] = {"model": own.scores()}
+    if original is not None:
+        title = "Scoring the source" * progress
+        is_itself = name == "source" and source is None
+        before = own if is_itself else score(original, test, others, anomalies, None, precision, title)
+        found |= {"source": before.scores(), "difference": own.minus(before)}
+    if not model.has_epistemic:
+        found |= {key: found[key].without_epistemic() for key in found.keys() & {"model", "source"}}
     return Evaluation(
+        architecture=model.origin.architecture.describe(),
+        data=name_of_data(data),
         task=model.task.name,
         method=model.plan.method,
         views=model.views,
+        name=name,
         examples=own.known.examples,
-        model=own.scores(),
-        **beside,
+        decisions=own.decisions,
+        **found,
     ).to_json()
+
+
+def name_of_data(data: Any) -> str | None:
+    return str(data) if isinstance(data, str | PathLike) else None
+
+
+def _name_of(model: Predictor[Sampler], beside_source: bool) -> str:
+    """A source says what was done to it, since it stands beside the source as it came."""
+    if not model.deterministic:
+        return model.title
+    retrained, calibrated = beside_source and model.source_net() is None, model.calibration is not None
+    return model.title + " + fine-tune" * retrained + f" + {model.task.calibration}" * calibrated
 
 
 def score_rows(model: Predictor[Sampler], data: Data, show_progress: bool = False) -> Rows:
@@ -59,4 +86,7 @@ def score_rows(model: Predictor[Sampler], data: Data, show_progress: bool = Fals
     if model.calibration is not None:
         tasks[f"{model.title} + {model.task.calibration}"] = model.task
     measured = measure(model, data, list(tasks.values()), title=f"Scoring {model.title}" * show_progress)
-    return {row: each.summary() for row, each in zip(tasks, measured, strict=True)}
+    return {
+        row: each.summary() if model.has_epistemic else without_epistemic(each.summary(), math.nan)
+        for row, each in zip(tasks, measured, strict=True)
+    }

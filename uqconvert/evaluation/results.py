@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -12,6 +12,16 @@ from uqconvert.inference.predictor import title_of
 # JSON has no NaN. A figure that is not defined, such as the mean over no errors, is None there.
 Figure = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 T = TypeVar("T")
+Status = Literal["held", "unclear", "broken"]
+# The figures and scores that need draws which differ.
+_EPISTEMIC = (
+    "mutual_information",
+    "mutual_information_correct",
+    "mutual_information_errors",
+    "error_auroc",
+    "disagreement",
+    "epistemic",
+)
 
 
 class Value(BaseModel):
@@ -87,6 +97,24 @@ class Scores(Named[Figure]):
     def is_baseline(self) -> bool:
         return self.name.startswith("source")
 
+    def without_epistemic(self) -> Self:
+        """For a model of one draw, whose zeros would claim that it is sure."""
+        undefined = Separation(**dict.fromkeys(Separation.model_fields, math.nan))
+        ood = {
+            name: UnfamiliarSet.of(without_epistemic(each.named, undefined), mean_epistemic=math.nan)
+            for name, each in self.ood.items()
+        }
+        curves = self.curves
+        if curves.histogram is not None and curves.histogram.score in _EPISTEMIC:
+            curves = curves.model_copy(update={"histogram": None})
+        return self.model_copy(
+            update={**without_epistemic(self.named, math.nan), "ood": ood, "curves": curves}
+        )
+
+
+def without_epistemic(named: Mapping[str, T], undefined: T) -> dict[str, T]:
+    return {name: undefined if name in _EPISTEMIC else value for name, value in named.items()}
+
 
 class Gap(Value):
     difference: Figure
@@ -99,26 +127,108 @@ class Difference(Named[Gap]):
     ood: dict[str, dict[str, Gap]]
 
 
-class Evaluation(Value):
+class Promise(Value):
+    """A rate of failure. `p_value` is the chance of one this high if the promise is kept."""
+
+    at_most: float
+    measured: Figure
+    p_value: float
+    status: Status
+
+
+class AcceptanceScores(Value):
+    accepted: Figure
+    deferred: Figure
+    error_accepted: Figure
+    error_deferred: Figure
+    error_all: Figure
+    tolerance: float | None
+    promise: Promise
+    curve: RiskCoverage
+
+
+class Roc(Value):
+    false_alarms: list[Figure]
+    caught: list[Figure]
+
+
+class Caught(Value):
+    """What the decisions make of one set of unfamiliar inputs."""
+
+    examples: int
+    caught: Figure
+    accepted: float | None
+    ood_score: Separation
+    curve: Roc
+
+
+class FlagScores(Value):
+    detector: str
+    false_alarms: Figure
+    promise: Promise
+    ood: dict[str, Caught]
+    ood_map: Separation | None
+
+
+class ClassCoverage(Value):
+    name: str
+    examples: int
+    coverage: Figure
+    far_short: bool
+
+
+class SetScores(Value):
+    """For regression the sets are intervals, whose size is their width, and there are no classes."""
+
+    coverage: Figure
+    missed_per_example: Figure
+    mean_size: Figure
+    promise: Promise
+    class_promise: Promise | None
+    worst_class: ClassCoverage | None
+    classes: list[ClassCoverage]
+
+
+class Decisions(Value):
+    """A part that the model was not calibrated for is None."""
+
+    acceptance: AcceptanceScores | None = None
+    flag: FlagScores | None = None
+    sets: SetScores | None = None
+
+
+class Described(Value):
+    """What was scored, where that is known."""
+
+    file: str | None = None
+    architecture: str | None = None
+    data: str | None = None
+
+
+class Evaluation(Described):
     task: str
     method: str
     views: bool
+    name: str | None = None
     examples: int
+    decisions: Decisions = Decisions()
     model: Scores
     source: Scores | None = None
     difference: Difference | None = None
 
     @property
     def subject(self) -> str:
-        return title_of(self.method, self.views)
+        return self.name or title_of(self.method, self.views)
 
     @property
     def rows(self) -> list[Scores]:
-        source = [] if self.source is None else [self.source.model_copy(update={"name": "source"})]
-        return [*source, self.model.model_copy(update={"name": self.subject, "views": self.views})]
+        own = self.model.model_copy(update={"name": self.subject, "views": self.views})
+        if self.source is None or self.subject == "source":
+            return [own]
+        return [self.source.model_copy(update={"name": "source"}), own]
 
 
-class Ranking(Value):
+class Ranking(Described):
     task: str = ""
     examples: int | None = None
     rows: list[Scores]
@@ -134,6 +244,11 @@ class Ranking(Value):
 
 
 Result = Evaluation | Ranking
+
+
+def shown_rows(result: Result) -> list[Scores]:
+    """Beside a converted model, the source's JSON has zeros for what it lacks, since programs read them as numbers."""
+    return [row.without_epistemic() if row.is_baseline and not row.views else row for row in result.rows]
 
 
 def read_result(result: Mapping[str, Any] | Result) -> Result:

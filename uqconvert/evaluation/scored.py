@@ -1,8 +1,9 @@
 """One model's measures on test data and on unfamiliar inputs, and the scores that follow from them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -10,33 +11,40 @@ from torch import Tensor
 
 from uqconvert import metrics
 from uqconvert.data.sources import Data
-from uqconvert.evaluation.anomalies import measure_with_anomalies
+from uqconvert.errors import UQError
+from uqconvert.evaluation.anomalies import figures_with_anomalies
 from uqconvert.evaluation.bootstrap import paired_differences
+from uqconvert.evaluation.decided import curve_points, score_decisions
+from uqconvert.evaluation.outcomes import outcomes_of
 from uqconvert.evaluation.results import (
     Curves,
+    Decisions,
     Difference,
     Histogram,
     Reliability,
     RiskCoverage,
     Scores,
-    Separation,
     UnfamiliarSet,
 )
-from uqconvert.evaluation.scoring import measure
+from uqconvert.evaluation.scoring import Figures, collect, predictions_on
+from uqconvert.evaluation.separation import separation, together
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Request, Sampler
+from uqconvert.inference.state import Calibration
 from uqconvert.tasks.classes.scorers import ClassMeasures
 from uqconvert.tasks.measures import Measures
+from uqconvert.tasks.prediction import Prediction
 
 ANOMALOUS_PIXELS = "anomalous pixels"
 _COMPARED = ("miou", "accuracy", "rmse", "nll", "brier", "ece")
-_CURVE_POINTS, _HISTOGRAM_BINS = 100, 30
+_HISTOGRAM_BINS = 30
 
 
 @dataclass(frozen=True)
 class Scored:
     known: Measures
     unfamiliar: Mapping[str, Measures]
+    decisions: Decisions
 
     def scores(self, **more: Any) -> Scores:
         ood = {}
@@ -65,7 +73,7 @@ class Scored:
             return Curves(histogram=histogram)
         _, confidence, accuracy = metrics.reliability(known.confidence, known.correct, equal_mass=True)
         coverage, risk = metrics.risk_coverage(-known.error_probability, known.correct)
-        kept = torch.linspace(0, len(risk) - 1, min(len(risk), _CURVE_POINTS)).round().long()
+        kept = curve_points(len(risk))
         return Curves(
             histogram=histogram,
             reliability=Reliability(confidence=confidence.tolist(), accuracy=accuracy.tolist()),
@@ -94,33 +102,41 @@ def score(
     precision: str | None = None,
     title: str = "",
 ) -> Scored:
-    unfamiliar = {
-        name: measure(model, each, (), request, precision, title, labelled=False)[0]
-        for name, each in ood.items()
-    }
-    if anomalies:
-        known, unfamiliar[ANOMALOUS_PIXELS] = measure_with_anomalies(
-            model, test, anomalies, request, precision, title
+    """The measures and the outcomes of the stored decisions come from one pass."""
+    scorer, calibration = model.task.scorer, model.calibration
+
+    def figures(prediction: Prediction, targets: Tensor | None) -> Figures:
+        measures, outcomes = (
+            scorer.measure(prediction, targets),
+            outcomes_of(calibration, prediction, targets),
         )
+        return Figures(len(prediction.aleatoric), [measures], outcomes)
+
+    def on(data: Data, of: Callable[[Prediction, Tensor | None], Figures], maps: bool = False) -> Figures:
+        return collect(
+            lambda own, every: starmap(
+                of, predictions_on(model, own, request, precision, title, every, maps=maps)
+            ),
+            data,
+        )
+
+    others = {name: on(each, lambda prediction, _: figures(prediction, None)) for name, each in ood.items()}
+    unfamiliar = {name: each.measures[0] for name, each in others.items()}
+    if anomalies:
+        known = on(test, partial(figures_with_anomalies, model, anomalies), maps=True)
+        unfamiliar[ANOMALOUS_PIXELS] = known.measures[1]
+        if not len(known.measures[1].example):
+            raise UQError(
+                f"No mask has the values {list(anomalies)}.", "Check which values mark the anomalies."
+            )
     else:
-        known = measure(model, test, (), request, precision, title)[0]
-    return Scored(known, unfamiliar)
-
-
-def separation(known: Tensor, unfamiliar: Tensor) -> Separation:
-    both, outside = _joined(known, unfamiliar)
-    return Separation(
-        auroc=metrics.auroc(both, outside),
-        aupr_in=metrics.aupr(-both, ~outside),
-        aupr_out=metrics.aupr(both, outside),
-        fpr95_in_positive=metrics.fpr95(-both, ~outside),
-        fpr95_out_positive=metrics.fpr95(both, outside),
+        known = on(test, figures)
+    outcomes = {name: each.outcomes for name, each in others.items()}
+    decisions = score_decisions(
+        calibration or Calibration(model.task), model.class_names, known.outcomes, outcomes
     )
-
-
-def _joined(known: Tensor, unfamiliar: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.cat([known, unfamiliar]), torch.arange(len(known) + len(unfamiliar)) >= len(known)
+    return Scored(known.measures[0], unfamiliar, decisions)
 
 
 def _auroc(sets: tuple[Tensor, Tensor], *counts: Tensor) -> dict[str, float]:
-    return {"auroc": metrics.auroc(*_joined(*map(torch.repeat_interleave, sets, counts)))}
+    return {"auroc": metrics.auroc(*together(*map(torch.repeat_interleave, sets, counts)))}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from uqconvert import distributed
 from uqconvert.data.base import Data, IndexedData
 from uqconvert.data.targets import Masks
+from uqconvert.evaluation.outcomes import Outcomes
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.mismatch import explaining
@@ -25,6 +27,18 @@ from uqconvert.tasks.prediction import Draws, Prediction
 
 _INPUT_ELEMENTS_PER_BATCH = 2**18
 _MAP_ELEMENTS_PER_BATCH = 2**22
+
+
+class Figures(NamedTuple):
+    """Of a batch, or of all the data. The rows of `outcomes` are in no particular order."""
+
+    examples: int
+    measures: list[Measures]
+    outcomes: Outcomes
+
+    def cpu(self) -> "Figures":
+        measures = [each.map(lambda _, values: values.cpu()) for each in self.measures]
+        return Figures(self.examples, measures, {name: each.cpu() for name, each in self.outcomes.items()})
 
 
 def batch_size_for(model: Predictor[Sampler]) -> int:
@@ -116,41 +130,31 @@ def measure(
     """Figures for each example, under each of `tasks` (default: the model's own), from one set of draws."""
     tasks = tasks or [model.task]
 
-    def figures(stream: Iterator[Draws], targets: Tensor | None) -> tuple[int, list[Measures]]:
-        draws = stream if len(tasks) == 1 else list(stream)
-        predictions = [(task.scorer, task.likelihood.combine(draws)) for task in tasks]
-        return len(predictions[0][1].aleatoric), [
-            scorer.measure(each, targets if labelled else None) for scorer, each in predictions
-        ]
+    def batches(own: Data, every: slice) -> Iterator[Figures]:
+        for stream, targets in draws_on(model, own, request, precision, title, every=every):
+            draws = stream if len(tasks) == 1 else list(stream)
+            predictions = [(task.scorer, task.likelihood.combine(draws)) for task in tasks]
+            measures = [scorer.measure(each, targets if labelled else None) for scorer, each in predictions]
+            yield Figures(len(predictions[0][1].aleatoric), measures, {})
 
-    return collect(figures, model, data, request, precision, title)
+    return collect(batches, data).measures
 
 
-def collect(
-    figures: Callable[[Iterator[Draws], Tensor | None], tuple[int, list[Measures]]],
-    model: Predictor[Sampler],
-    data: Data,
-    request: Request | None,
-    precision: str | None,
-    title: str,
-) -> list[Measures]:
-    """Join each batch's number of rows and `figures`. Processes share the examples, and all get the result."""
+def collect(figures_of: Callable[[Data, slice], Iterator[Figures]], data: Data) -> Figures:
+    """Join the figures of every batch. Processes share the examples, and all get the result."""
     data, positions = data.by_length()
     own, every = _own_part(data)
-    batches = []
-    for stream, targets in (
-        () if own is None else draws_on(model, own, request, precision, title, every=every)
-    ):
-        rows, measured = figures(stream, targets)
-        batches.append((rows, [each.map(lambda _, values: values.cpu()) for each in measured]))
+    batches = [] if own is None else [each.cpu() for each in figures_of(own, every)]
     parts = distributed.gathered(batches)
     in_order = chain(*parts) if isinstance(data, IndexedData) else filter(None, chain(*zip_longest(*parts)))
-    seen, columns = 0, []
-    for rows, measured in in_order:
-        columns.append([replace(each, example=each.example + seen) for each in measured])
-        seen += rows
+    seen, columns, outcomes = 0, [], []
+    for batch in in_order:
+        columns.append([replace(each, example=each.example + seen) for each in batch.measures])
+        outcomes.append(batch.outcomes)
+        seen += batch.examples
     whole = [Measures.joined(column) for column in zip(*columns, strict=True)]
-    return whole if positions is None else [each.at_positions(positions) for each in whole]
+    whole = whole if positions is None else [each.at_positions(positions) for each in whole]
+    return Figures(seen, whole, {name: torch.cat([each[name] for each in outcomes]) for name in outcomes[0]})
 
 
 def _own_part(data: Data) -> tuple[Data | None, slice]:

@@ -190,7 +190,7 @@ class Predictor(Stateful[S_co]):
             calibration.task.warn_if_incomplete()
             prediction = self.prediction(inputs, request, calibration, maps=True)
             if calibration.decides and request.noise:
-                self._warn_unless_as_calibrated(calibration, request)
+                self.warn_unless_as_calibrated(calibration, request)
         if prediction.is_ood is None and not (finite := finite_rows(inputs, prediction)).all():
             warn(
                 f"Input {int((~finite).nonzero()[0])} of this batch holds or gives NaN or infinite values, so its prediction means nothing."
@@ -228,7 +228,7 @@ class Predictor(Stateful[S_co]):
         published = Prediction(**vars(prediction))
         return published if self.has_epistemic else replace(published, epistemic=None, disagreement=None)
 
-    def _warn_unless_as_calibrated(self, calibration: Calibration, request: Request) -> None:
+    def warn_unless_as_calibrated(self, calibration: Calibration, request: Request) -> None:
         thresholds, device = calibration.thresholds, self.device.type
         same = not self.has_epistemic or self._drawer.count(request.samples) == self._drawer.count(
             thresholds.samples
