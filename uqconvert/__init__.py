@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from uqconvert.fitting.calibrating import calibrate
     from uqconvert.fitting.finetuning import finetune
     from uqconvert.model import UncertainModel
+    from uqconvert.monitoring.drifting import drift
+    from uqconvert.monitoring.ranking import rank
     from uqconvert.report import plots
     from uqconvert.report.page import write_report
     from uqconvert.tasks.prediction import Prediction
@@ -29,12 +31,14 @@ __all__ = [
     "calibrate",
     "compare",
     "convert",
+    "drift",
     "evaluate",
     "export",
     "finetune",
     "load",
     "metrics",
     "plots",
+    "rank",
     "save",
     "write_report",
 ]
@@ -48,6 +52,8 @@ _MODULES = {
     "convert": "uqconvert.conversion",
     "compare": "uqconvert.comparison",
     "evaluate": "uqconvert.evaluation.evaluating",
+    "drift": "uqconvert.monitoring.drifting",
+    "rank": "uqconvert.monitoring.ranking",
     "export": "uqconvert.exporting",
     "write_report": "uqconvert.report.page",
     "finetune": "uqconvert.fitting.finetuning",

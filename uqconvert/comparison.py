@@ -226,6 +226,7 @@ class _Contest:
         if row.is_baseline:
             found["verdict"] += f" The winner is {row.name}."
         ranking = Ranking(
+            architecture=self.source.origin.architecture.describe(),
             task=self.source.task.name,
             examples=self.selection.size,
             rows=sorted(self.rows, key=_nll),

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from uqconvert.errors import UQError
 
 Value = TypeVar("Value")
 
@@ -41,6 +44,30 @@ def gathered(value: Value) -> list[Value]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def own_turns() -> slice:
+    return slice(rank(), None, processes())
+
+
+def in_turn(own: Iterator[Value]) -> Iterator[Value]:
+    """The whole of a stream, in order, of which each process makes its `own_turns`. Bad input stops them all."""
+    if processes() == 1:
+        yield from own
+        return
+    while True:
+        made, fault = [], None
+        try:
+            made = list(islice(own, 1))
+        except UQError as error:
+            fault = error.cause, error.remedy
+        turns = gathered((made, fault))
+        for values, fault in turns:
+            if fault is not None:
+                raise UQError(*fault)
+            yield from values
+        if not any(values for values, _ in turns):
+            return
 
 
 def agreed(value: Value) -> Value:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
-from uqconvert.graph.frozen import start_for_trainable
 from uqconvert.evaluation.tuning import NoiseLevels, choose_noise
+from uqconvert.graph.frozen import start_for_trainable
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import updates_statistics
 from uqconvert.graph.plan import Plan, Skip

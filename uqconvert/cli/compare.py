@@ -74,6 +74,7 @@ def compare(
     )
     if not is_first_process():
         return
+    result |= {"file": model, "data": str(val)}
     if result.model is not None:
         save(result.model, output)
         note(f"Saved {result['winner']} as {output}")

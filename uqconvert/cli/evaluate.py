@@ -62,6 +62,7 @@ def evaluate(
         precision=precision,
         progress=True,
     )
+    result |= {"file": str(file), "data": str(data)}
     if "source" not in result and model.origin.output is not None:
         note("The file no longer holds the source. Pass --source to score it too.")
     print_result(result, as_json)

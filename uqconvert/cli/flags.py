@@ -43,7 +43,12 @@ Augment = Annotated[Literal["none", "light", "strong"] | None, typer.Option(help
 Weights = Annotated[Literal["auto", "ema", "raw"], typer.Option(help=_WEIGHTS_HELP)]
 TrustPickle = Annotated[bool, typer.Option("--trust-pickle", help=_PICKLE_HELP)]
 Text = Annotated[list[str] | None, typer.Option("--text", metavar="COLUMN", help=_TEXT_HELP)]
+InputPaths = Annotated[
+    list[Path],
+    typer.Argument(metavar="INPUT...", help="Images, folders of images, tables, or files of text."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
 def flag(default: Any, help: str, metavar: str | None = None) -> Any:

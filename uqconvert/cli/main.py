@@ -20,13 +20,15 @@ from uqconvert.version import __version__
 
 _COMMANDS = {
     "inspect": "Show a model's architecture, sites and plan, and change nothing.",
-    "predict": "Print each input's prediction and uncertainty.",
+    "predict": "Print each input's decision, prediction and uncertainty.",
+    "drift": "Test whether new data still looks like the validation data.",
+    "rank": "List likely label errors, or the inputs most worth labelling or most unfamiliar.",
     "evaluate": "Score a converted model beside its source.",
     "calibrate": "Fit the decisions of any model: accept or defer, a flag, and sets.",
     "compare": "Try the methods on one checkpoint, rank them, and save the best.",
     "export": "Write a converted model as ONNX or a torch.export program.",
 }
-_FOR_ONE_PROCESS = ("inspect", "predict", "export")
+_FOR_ONE_PROCESS = ("inspect", "export")
 
 
 def _print_version(asked: bool) -> None:
@@ -74,7 +76,7 @@ def _show_warning(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit status: 0 done, 2 the user's input is at fault, 1 anything else."""
+    """Exit status: 0 done, 2 the user's input is at fault, 3 drift was found (with --fail-on-drift), 1 anything else."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     chosen = next((word for word in arguments if not word.startswith("-")), None)
     if chosen in _FOR_ONE_PROCESS and not is_first_process():

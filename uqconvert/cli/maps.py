@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
 
 from uqconvert.atomic import replacing
 from uqconvert.errors import UQError
@@ -32,24 +31,24 @@ class MapWriter:
             ) from error
         self.folder, self.stems, self.classes = folder, Counter[str](), model.task.reader.classes
 
-    def write(self, name: str, prediction: Prediction, row: int) -> dict[str, str]:
+    @staticmethod
+    def maps_of(prediction: Prediction) -> list[dict[str, np.ndarray]]:
+        maps = present(prediction, "label", "confidence", *UNCERTAINTIES, "ood_map")
+        rows = zip(*(values.cpu().numpy() for values in maps.values()), strict=True)
+        return [dict(zip(maps, row, strict=True)) for row in rows]
+
+    def write(self, name: str, maps: dict[str, np.ndarray]) -> str:
         stem = Path(name).stem
         self.stems[stem] += 1
         stem += f"~{self.stems[stem]}" if self.stems[stem] > 1 else ""
-        maps: dict[str, Tensor] = {
-            key: values[row].cpu()
-            for key, values in present(prediction, "label", "confidence", *UNCERTAINTIES, "ood_map").items()
-        }
         with replacing(self.folder / f"{stem}.npz") as temporary, temporary.open("wb") as file:
-            np.savez_compressed(
-                file, allow_pickle=False, **{key: values.numpy() for key, values in maps.items()}
-            )
-        self._picture(f"{stem}.label.png", _label_colours(maps["label"].numpy()))
+            np.savez_compressed(file, allow_pickle=False, **maps)
+        self._picture(f"{stem}.label.png", _label_colours(maps["label"]))
         for key in maps.keys() & UNCERTAINTIES:
             # White is the largest possible entropy. The root makes small values visible.
-            share = (maps[key] / math.log(self.classes)).clamp(0, 1).sqrt()
-            self._picture(f"{stem}.{key}.png", (255 * share).byte().numpy())
-        return {"maps": str(self.folder / f"{stem}.npz")}
+            share = np.sqrt(np.nan_to_num(maps[key] / math.log(self.classes), nan=1).clip(0, 1))
+            self._picture(f"{stem}.{key}.png", (255 * share).astype(np.uint8))
+        return str(self.folder / f"{stem}.npz")
 
     def _picture(self, name: str, pixels: np.ndarray) -> None:
         with replacing(self.folder / name) as temporary:

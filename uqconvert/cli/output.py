@@ -1,6 +1,5 @@
 """Results, on standard output."""
 
-import csv
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from uqconvert.evaluation.results import read_result
+from uqconvert.report.findings import Finding, findings_of, headline_of
 from uqconvert.report.tables import scores_table, tables_of, verdict_of
 
 
@@ -28,6 +28,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str
 
 
 def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -35,24 +37,20 @@ def print_scores(rows: Mapping[str, Mapping[str, Any]], title: str) -> None:
     print_table(*scores_table(rows, title))
 
 
+def print_findings(findings: Iterable[Finding]) -> None:
+    for each in findings:
+        print(printable(f"{'!' if each.tone == 'bad' else ' '} {each.figure:>7} {each.title}. {each.detail}"))
+
+
 def print_result(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
         return
-    for table in tables_of(found := read_result(result)):
+    if headline := headline_of(found := read_result(result)):
+        print(headline.text, end="\n\n")
+        print_findings(findings_of(found))
+        print()
+    for table in tables_of(found):
         print_table(*table)
         print()
-    print(verdict_of(found))
-
-
-def print_csv_row(cells: Iterable[Any]) -> None:
-    csv.writer(sys.stdout, lineterminator="\n").writerow(
-        _as_text(cell) if isinstance(cell, str) else cell for cell in cells
-    )
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run text that starts like a formula, and turn text like 007 or 1-2 into a number or date."""
-    cell = printable(cell)
-    looks_numeric = any(map(str.isdigit, cell)) and not cell.strip("0123456789.,:/+-eE% ")
-    return f"'{cell}" if looks_numeric or cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    print(verdict_of(found).text)

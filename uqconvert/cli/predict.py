@@ -1,33 +1,39 @@
 """`uqconvert predict`"""
 
-import json
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from uqconvert import distributed
 from uqconvert.cli import flags as shared
 from uqconvert.cli.loading import load_converted
 from uqconvert.cli.maps import MapWriter
-from uqconvert.cli.output import print_csv_row, print_table
+from uqconvert.cli.processes import is_first_process
+from uqconvert.cli.rows import row_printer
+from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing
 from uqconvert.data.preprocessing.batching import by_length, runs_to_sort
-from uqconvert.errors import UQError
+from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.scoring import batch_size_for
 from uqconvert.model import UncertainModel
-from uqconvert.tasks.prediction import Prediction
+from uqconvert.monitoring.records import Record, records_of
+from uqconvert.monitoring.streaming import nothing_readable
+
+# Programs read the CSV by position, so these stay behind the columns that every model has.
+_LAST_IN_CSV = ("is_ood", "maps", "ood_score", "draws")
+# A record, with the input's maps if they are to be written.
+_Answer = tuple[Record, Any]
 
 
 def predict(
     file: shared.File,
-    inputs: Annotated[
-        list[Path],
-        typer.Argument(metavar="INPUT...", help="Images, folders of images, tables, or files of text."),
-    ],
+    inputs: shared.InputPaths,
     text: shared.Text = None,
     arch: shared.Arch = None,
     as_json: shared.Json = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_csv: shared.Csv = False,
     maps: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For segmentation: write each image's maps here.")
     ] = None,
@@ -36,55 +42,44 @@ def predict(
     device: shared.Device = "auto",
     precision: shared.Precision = "float32",
 ) -> None:
-    """Print each input's class and confidence, and its total, aleatoric and epistemic uncertainty in nats.
+    """Print each input's decision, its class and confidence, and its uncertainty in nats.
 
     With --json, each input is one line. Example: uqconvert predict resnet50.abnn.safetensors photos/
     """
-    if as_json and as_csv:
-        raise UQError("--json and --csv are two forms of the same output.", "Give one.")
+    show = row_printer(as_json, as_csv, _LAST_IN_CSV)
     model = load_converted(file, arch, device, text)
     writer = None if maps is None else MapWriter(model, maps)
-    preprocessing, size, kept = model.require_preprocessing(), batch_size_for(model), []
+    preprocessing, size, count = model.require_preprocessing(), batch_size_for(model), 0
 
-    def answers(run: list[tuple[str, Any]], positions: list[int], x: Any) -> list[dict[str, Any]]:
+    def answers(named: Sequence[tuple[Any, Any]], x: Any) -> list[_Answer]:
+        names, examples = zip(*named, strict=True)
         prediction = model.predict(x, samples, seed, precision)
-        names, examples = zip(*(run[at] for at in positions), strict=True)
-        found = model.task.scorer.found_in(prediction, model.class_names, x, examples)
+        records = records_of(model, prediction, x, examples)
+        arrays = writer.maps_of(prediction) if writer else [None] * len(names)
         return [
-            {"input": names[row]}
-            | {name: column[row] for name, column in found.items()}
-            | record
-            | (writer.write(names[row], prediction, row) if writer else {})
-            for row, record in enumerate(_records(model, prediction))
+            ({"input": name} | record, each)
+            for name, record, each in zip(names, records, arrays, strict=True)
         ]
 
-    for run in runs_to_sort(preprocessing, preprocessing.read(inputs), size):
-        for record in by_length(preprocessing, [example for _, example in run], size, partial(answers, run)):
-            if as_json:
-                print(json.dumps(record), flush=True)
-            else:
-                kept.append(record)
-    if as_csv:
-        print_csv_row(kept[0])
-        for record in kept:
-            print_csv_row(
-                json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-                for value in record.values()
-            )
-    elif kept:
-        print_table(list(kept[0]), ([_cell(value) for value in record.values()] for record in kept))
+    if isinstance(preprocessing, ImagePreprocessing):
+        own = (answers(named, x) if named else [] for named, x in _own_images(model, inputs, size))
+    else:
+        own = (by_length(preprocessing, run, size, answers) for run in _own_runs(preprocessing, inputs, size))
+    for found in distributed.in_turn(own):
+        count += len(found)
+        if is_first_process():
+            show([r | {"maps": writer.write(r["input"], arrays)} if writer else r for r, arrays in found])
+    if not count:
+        raise nothing_readable()
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_cell, value))
-    if isinstance(value, dict):  # An entity.
-        return "{text} ({type}, {confidence:.2f})".format_map(value)
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+def _own_images(model: UncertainModel, paths: list[Path], size: int) -> Iterator[tuple[list[Any], Any]]:
+    """Decoding is much of the work, so each process decodes only its own batches."""
+    images = open_for(model, paths)
+    for positions, (x, _) in images.numbered(size, distributed.own_turns()):
+        yield [(images.name_of(position), None) for position in positions], x
 
 
-def _records(model: UncertainModel, prediction: Prediction) -> list[dict[str, Any]]:
-    columns = model.task.scorer.columns(prediction, model.class_names)
-    if prediction.is_ood is not None:
-        columns["is_ood"] = prediction.is_ood.tolist()
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def _own_runs(preprocessing: Preprocessing, paths: list[Path], size: int) -> Iterator[list[tuple[str, Any]]]:
+    turns = distributed.own_turns()
+    return islice(runs_to_sort(preprocessing, preprocessing.read(paths), size), turns.start, None, turns.step)

@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 
 _SECONDS_FOR_FIRST_TO_FAIL = 3
+# The exit status of a job that ran to its end, and found drift.
+DRIFTED = 3
 
 
 def is_first_process() -> bool:
@@ -27,16 +29,20 @@ def among_processes(shown: list[str]) -> Iterator[None]:
         return
     from uqconvert.distributed import gathered, joined
 
+    status = None
     with joined(), nullcontext() if is_first_process() else _silenced():
         try:
             yield
         except SystemExit as stop:
-            if stop.code:
+            if (status := stop.code) not in (None, 0, DRIFTED):
                 raise
         # Another process may have been the one to meet an unreadable image.
         for text in dict.fromkeys(chain(*gathered(list(shown)))):
             if text not in shown:
                 print(text, file=sys.stderr)
+    # If another process left with it, torchrun would stop the first before that had finished.
+    if status and is_first_process():
+        sys.exit(status)
 
 
 @contextmanager

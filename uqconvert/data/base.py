@@ -89,6 +89,18 @@ class Data(ABC):
         return self, None
 
     @abstractmethod
+    def numbered(self, batch_size: int, turns: slice = slice(None)) -> Iterator[tuple[Sequence[int], Batch]]:
+        """One pass, or the batches that `turns` picks from it, with the position of each example."""
+
+    def at(self, positions: Sequence[int]) -> "Data":
+        """The examples that `numbered` gives these positions."""
+        return self.take(positions)
+
+    def name_of(self, position: int) -> str | None:
+        """The example's file or text, if it has one."""
+        return None
+
+    @abstractmethod
     def batch_count(self, batch_size: int) -> int | None:
         """The number of batches in one pass, if it is known."""
 
@@ -123,6 +135,13 @@ class IndexedData(Data):
 
     def batch_count(self, batch_size: int) -> int:
         return count_batches(self.size, batch_size)
+
+    def numbered(self, batch_size: int, turns: slice = slice(None)) -> Iterator[tuple[Sequence[int], Batch]]:
+        order = self.by_length()[1]
+        for run in runs_of(self.size, batch_size)[turns]:
+            positions = run if order is None else order[run.start : run.stop].tolist()
+            (batch,) = self.take(positions).batches(batch_size)
+            yield positions, batch
 
     def take(self, indices: Sequence[int] | Tensor) -> Self:
         positions = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
@@ -163,6 +182,10 @@ def count_batches(size: int, batch_size: int) -> int:
     """A last example on its own joins the batch before it, since BatchNorm cannot train on one."""
     full, left = divmod(size, batch_size)
     return max(full + (left > 1), 1)
+
+
+def runs_of(size: int, batch_size: int) -> list[range]:
+    return [range(start, min(start + batch_size, size)) for start in range(0, size, batch_size)]
 
 
 def no_examples() -> UQError:

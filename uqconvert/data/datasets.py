@@ -104,6 +104,14 @@ class _StreamedData(Data):
             raise no_examples()
         super().__init__(spec, labelled=first[1] is not None)
 
+    def numbered(self, batch_size: int, turns: slice = slice(None)) -> Iterator[tuple[Sequence[int], Batch]]:
+        def every_batch() -> Iterator[tuple[range, Batch]]:
+            run = range(0)
+            for batch in self.batches(batch_size):
+                yield (run := range(run.stop, run.stop + len(tensors_in(batch)[0]))), batch
+
+        return islice(every_batch(), turns.start, turns.stop, turns.step)
+
     def take(self, indices: Sequence[int] | Tensor) -> Data:
         return self._indexed.take(indices)
 
@@ -205,6 +213,22 @@ class LoaderData(BatchedData):
     @cached_property
     def size(self) -> int:
         return len(self._rows)
+
+    def numbered(self, batch_size: int, turns: slice = slice(None)) -> Iterator[tuple[Sequence[int], Batch]]:
+        """Positions are those in its Dataset, since a shuffled loader has none of its own."""
+        given = self._loader
+        runs = list(BatchSampler(self._rows, given.batch_size or batch_size, drop_last=False))[turns]
+        loader = DataLoader(
+            given.dataset, batch_sampler=runs, num_workers=given.num_workers, collate_fn=given.collate_fn
+        )
+        for run, batch in zip(
+            runs, _seeded_steps(lambda: map(_as_batch, loader), Pass(batch_size)), strict=True
+        ):
+            require_finite(batch, run, self._spec.name)
+            yield run, batch
+
+    def at(self, positions: Sequence[int]) -> Data:
+        return DatasetData(self._loader.dataset, self._spec, self._loader).take(positions)
 
     @cached_property
     def _rows(self) -> Sequence[int]:

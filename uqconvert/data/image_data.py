@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from uqconvert.data.augmentation import DICE, distort, shift_and_flip
-from uqconvert.data.base import MEMORY_BYTES, Augment, Batch, DataSpec, IndexedData, Pass
+from uqconvert.data.base import MEMORY_BYTES, Augment, Batch, DataSpec, IndexedData, Pass, runs_of
 from uqconvert.data.images import UnreadableImage, decode, read_image, warn_unreadable
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import ImagePreprocessing
@@ -32,6 +32,20 @@ class ImageData(IndexedData):
         super().__init__(spec, targets is not None or bool(masks), len(paths), targets)
         self._targets = targets
         self._files = _Files(paths, masks, spec)
+
+    def name_of(self, position: int) -> str:
+        return str(self._files.paths[self._rows[position]])
+
+    def numbered(self, batch_size: int, turns: slice = slice(None)) -> Iterator[tuple[Sequence[int], Batch]]:
+        """An unreadable image keeps its position, and a batch of only those is given empty."""
+        for run in runs_of(self.size, batch_size)[turns]:
+            rows = self._rows[run.start : run.stop].tolist()
+            (examples,) = self._files.load([rows], workers=0, memory=0)
+            positions = [at for at, row in zip(run, rows, strict=True) if row not in self._files.unreadable]
+            yield positions, self._batch(examples, False, torch.empty(0)) if examples else (None, None)
+        if len(self._files.unreadable) == len(self._files.paths):
+            raise next(iter(self._files.unreadable.values()))
+        self._files.report_unreadable()
 
     def _read(self, how: Pass) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(how.seed)

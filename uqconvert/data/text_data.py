@@ -41,6 +41,9 @@ class TextData(IndexedData):
     def texts(self) -> list[EncodedText]:
         return [self._texts[row] for row in self._rows.tolist()]
 
+    def name_of(self, position: int) -> str:
+        return self._texts[self._rows[position]].text
+
     def by_length(self) -> tuple[Self, Tensor]:
         order = self._lengths[self._rows].argsort(stable=True)
         return self.take(order), order

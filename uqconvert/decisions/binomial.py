@@ -1,4 +1,4 @@
-"""The exact binomial test."""
+"""Exact tests of a count."""
 
 import math
 
@@ -13,3 +13,12 @@ def binomial_cdf(successes: int, trials: int, rate: float) -> float:
         (ways + counts * math.log(rate) + (trials - counts) * math.log1p(-rate)).logsumexp(0).exp().item(),
         1.0,
     )
+
+
+def beta_binomial_tail(least: int, trials: int, a: float, b: float) -> float:
+    """The chance of `least` successes or more, where their rate is itself drawn from Beta(a, b)."""
+    counts = torch.arange(least, trials + 1, dtype=torch.float64)
+    ways = math.lgamma(trials + 1) - (counts + 1).lgamma() - (trials - counts + 1).lgamma()
+    posterior = (counts + a).lgamma() + (trials - counts + b).lgamma() - math.lgamma(trials + a + b)
+    prior = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    return min((ways + posterior - prior).exp().sum().item(), 1.0)

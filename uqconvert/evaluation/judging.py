@@ -2,10 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from uqconvert.decisions.binomial import binomial_cdf
+from uqconvert.decisions.binomial import beta_binomial_tail, binomial_cdf
 from uqconvert.evaluation.results import Status
 
 # A promise that is kept is called broken at most this often.
@@ -43,12 +42,4 @@ def p_value_of_misses(missed: Tensor, total: Tensor, rate: float, calibration_ex
     effect = variance / (share * (1 - share)) if share < 1 else 1.0
     effect = (examples * effect + _WORST_CASE_EXAMPLES) / (examples + _WORST_CASE_EXAMPLES)
     trials, weight = round(examples / effect), max((calibration_examples + 1) / effect, 1 / rate)
-    return _beta_binomial_tail(math.floor(share * trials + 1e-6), trials, rate * weight, (1 - rate) * weight)
-
-
-def _beta_binomial_tail(least: int, trials: int, a: float, b: float) -> float:
-    counts = torch.arange(least, trials + 1, dtype=torch.float64)
-    ways = math.lgamma(trials + 1) - (counts + 1).lgamma() - (trials - counts + 1).lgamma()
-    posterior = (counts + a).lgamma() + (trials - counts + b).lgamma() - math.lgamma(trials + a + b)
-    prior = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
-    return min((ways + posterior - prior).exp().sum().item(), 1.0)
+    return beta_binomial_tail(math.floor(share * trials + 1e-6), trials, rate * weight, (1 - rate) * weight)

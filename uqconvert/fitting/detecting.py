@@ -42,7 +42,7 @@ def fit_flag(
     detector, reference = detector_named(name), tuning
     if train is None and (tuning.size or 0) >= _FEWEST_TO_FIT:
         train, reference = tuning.hold_out(_REFERENCE_SHARE, seed=0)
-    offered, head = _feature_sites(model) if outliers is not None or detector.reads([HEAD]) else ((), None)
+    offered, head = feature_sites(model) if outliers is not None or detector.reads([HEAD]) else ((), None)
     budget = budget_for(sum(tensor.nbytes for tensor in unique_tensors(model.sampler).values()))
     # The classes that a fit needs cost one pass without noise, whatever the method.
     reader = _Reader(model, train or tuning, reference, replace(request, noise=False), request, progress)
@@ -65,7 +65,7 @@ def fit_flag(
     return Flag(settings, state, detector.standardised(pixels, reader.reference(settings, by_pixel=True)))
 
 
-def _feature_sites(model: Predictor[Sampler]) -> tuple[tuple[FeatureSite, ...], FeatureSite | None]:
+def feature_sites(model: Predictor[Sampler]) -> tuple[tuple[FeatureSite, ...], FeatureSite | None]:
     """All that the network offers, and the one for a map of scores."""
     if (net := model.sampler.feature_net()) is None:
         return (), None

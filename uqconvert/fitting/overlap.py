@@ -53,8 +53,12 @@ def _overlaps(known: set[int], val: Data) -> bool:
     return len(comparable & known) > _TOLERATED_SHARE * len(comparable)
 
 
+def was_trained_on(model: Predictor[Sampler], data: Data) -> bool:
+    return _overlaps(set(model.fitted.training_hashes or ()), data)
+
+
 def warn_if_trained_on(model: Predictor[Sampler], val: Data) -> None:
-    if _overlaps(set(model.fitted.training_hashes or ()), val):
+    if was_trained_on(model, val):
         warn(
             "The validation data is, in whole or in part, the training data. The model will look better than it "
             "is, and no guarantee holds. Use examples that it has not seen."

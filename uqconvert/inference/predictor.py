@@ -205,11 +205,14 @@ class Predictor(Stateful[S_co]):
         maps: bool = False,
         exporting: bool = False,
     ) -> Prediction:
-        """With its decisions, for prepared `inputs` and within `serving`. `maps` asks for a segmentation's `ood_map` too."""
+        """With its decisions, for prepared `inputs` and within `serving`. `maps` asks for a segmentation's `ood_map` too.
+
+        Features that the request names must include the flag's.
+        """
         decides = calibration.decides and request.noise
-        features = (
-            features_for(calibration.flag.settings, inputs, maps) if decides and calibration.flag else None
-        )
+        features = request.features
+        if features is None and decides and calibration.flag:
+            features = features_for(calibration.flag.settings, inputs, maps)
         request = request if features is None else replace(request, features=features)
         draws = joined(self.unchecked_draws(inputs, request)) if exporting else self.draws(inputs, request)
         prediction = calibration.task.likelihood.combine(draws)

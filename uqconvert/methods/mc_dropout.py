@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from uqconvert.data.sources import Data
 from uqconvert.errors import UQError
-from uqconvert.graph.built_in_dropout import built_in_dropout
 from uqconvert.evaluation.tuning import NoiseLevels
+from uqconvert.graph.built_in_dropout import built_in_dropout
 from uqconvert.graph.dropout_calls import take_over_calls
 from uqconvert.graph.plan import Edit, Plan, Skip
 from uqconvert.graph.regions import Region, blocks, channel_axis_of

@@ -1,7 +1,9 @@
-"""The inputs that a model is least sure about, as pictures."""
+"""Inputs as pictures or texts, each with a caption."""
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,33 +16,61 @@ from uqconvert.evaluation.scoring import batch_size_for
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
+from uqconvert.monitoring.records import Record
 from uqconvert.tasks.classes import ClassTask
 
 _SHOWN, _MOST_SEARCHED, _SIDE = 8, 512, 160
+_MOST_PICTURES = 500
 
 
 @dataclass(frozen=True)
 class Card:
-    uncertainty: float
+    score: float | None
     caption: str
     pictures: list[Image.Image]
+    name: str = ""
+
+
+def cards_of(records: Sequence[Record], model: Predictor[Sampler] | None, data: Data | None) -> list[Card]:
+    """For what `rank` lists. Only images have pictures, and only with the model and its data."""
+    preprocessing, cards = None if model is None else model.preprocessing, []
+    for record in records:
+        pictures, name = [], record["input"] or f"Input {record['index']}"
+        if isinstance(preprocessing, ImagePreprocessing) and data is not None and len(cards) < _MOST_PICTURES:
+            ((x, _),) = data.at([record["index"]]).batches(1)
+            pictures = [_picture(_pixels(preprocessing, Inputs.of(x).tensors()[0][0]))]
+            name = "/".join(Path(name).parts[-2:])
+        cards.append(Card(record["score"], _said(record), pictures, name))
+    return cards
+
+
+def _said(record: Record) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(shown, value)) or "nothing"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    if "given" in record:
+        return f"labelled {shown(record['given'])}; the model says {shown(record['suggested'])}"
+    answer = next((shown(record[key]) for key in ("class", "classes", "mean") if key in record), "")
+    return answer + (f" ({record['confidence']:.0%})" if answer and record.get("confidence") else "")
 
 
 def most_uncertain(model: Predictor[Sampler], data: Data) -> tuple[list[Card], int]:
-    """By epistemic uncertainty, and the number of inputs searched. Only images have pictures."""
+    """By epistemic uncertainty, or else by entropy, and the number of inputs searched. Only images have pictures."""
     if not isinstance(model.preprocessing, ImagePreprocessing) or not isinstance(model.task, ClassTask):
         return [], 0
     cards: list[Card] = []
     searched = 0
     for x, y in data.batches(batch_size_for(model), shuffle=True):
-        prediction, images = model.predict(x), Inputs.of(x).tensors()[0]
+        prediction, images = model.predict(x, model.thresholds.samples), Inputs.of(x).tensors()[0]
         spread = prediction.aleatoric if prediction.epistemic is None else prediction.epistemic
         scores = spread.reshape(len(images), -1).mean(1)
         for row in scores.topk(min(_SHOWN, len(scores))).indices.tolist():
             maps = [_picture(_stretched(spread[row]))] if spread.ndim == 3 else []
             pictures = [_picture(_pixels(model.preprocessing, images[row])), *maps]
             cards.append(Card(scores[row].item(), _caption(model, prediction, row, y), pictures))
-        cards = heapq.nlargest(_SHOWN, cards, key=lambda card: card.uncertainty)
+        cards = heapq.nlargest(_SHOWN, cards, key=lambda card: card.score or 0)
         if (searched := searched + len(images)) >= _MOST_SEARCHED:
             break
     return cards, searched

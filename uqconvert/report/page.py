@@ -1,52 +1,173 @@
-"""One self-contained HTML page. The template escapes all text, and the plots are pictures."""
+"""Self-contained HTML pages for the results of `evaluate`, `compare`, `drift` and `rank`."""
 
 from collections.abc import Iterator, Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
 
 from uqconvert.evaluation.opening import open_for
-from uqconvert.evaluation.results import Ranking, Result, read_result
+from uqconvert.evaluation.results import Decisions, Evaluation, Ranking, Result, read_result
 from uqconvert.model import UncertainModel
-from uqconvert.report import plots, require_extra
-from uqconvert.report.gallery import most_uncertain
+from uqconvert.monitoring.results import Drift, RankedInputs
+from uqconvert.monitoring.streaming import open_inputs
+from uqconvert.report import decision_plots, plots, require_extra
+from uqconvert.report.findings import Headline, findings_of, findings_of_drift, headline_of
+from uqconvert.report.gallery import cards_of, most_uncertain
 from uqconvert.report.rendering import write_page
 from uqconvert.report.tables import tables_of, verdict_of
 
+_LISTS = {
+    "label-error": (
+        "Likely label errors",
+        "The model finds these labels least likely. Some are its own mistakes, so look before you change one.",
+    ),
+    "uncertain": (
+        "Inputs most worth labelling",
+        "The model is least sure of these. Unfamiliar inputs and near copies are left out.",
+    ),
+    "unfamiliar": ("The most unfamiliar inputs", "These are least like the data that the model knows."),
+}
+
+
+class _Plot(NamedTuple):
+    title: str
+    explanation: str
+    figure: Any
+
 
 def write_report(
-    result: Mapping[str, Any],
+    result: Mapping[str, Any] | RankedInputs,
     path: str | PathLike[str],
     model: UncertainModel | None = None,
     data: Any = None,
 ) -> None:
-    """`result` is from `evaluate` or `compare`. With `model` and `data`, the most uncertain inputs are shown."""
+    """Write what `evaluate`, `compare`, `drift` or `rank` returned as one web page at `path`.
+
+    With the `model` and the `data` that gave the result, the page shows pictures of the inputs too.
+
+        uq.write_report(uq.evaluate(model, "test/"), "report.html", model, "test/")
+    """
     require_extra()
-    found = read_result(result)
-    cards, searched = (
-        ([], 0) if model is None or data is None else most_uncertain(model, open_for(model, data, "test"))
+    model = None if data is None else model
+    if isinstance(result, RankedInputs):
+        return _write_list(result, path, model, data)
+    try:
+        drift = Drift.model_validate(result)
+    except ValidationError:
+        return _write_scores(read_result(result), path, model, data)
+    listed = [each.model_dump() for each in drift.most_unfamiliar]
+    write_page(
+        "drift.html",
+        path,
+        about=drift,
+        examples=drift.examples,
+        headline=Headline(drift.sentence, "bad" if drift.drifted else "good"),
+        findings=findings_of_drift(drift),
+        plots=list(_drift_plots(drift)),
+        cards=cards_of(listed, model, model and open_inputs(model, data)),
     )
+
+
+def _write_list(
+    result: RankedInputs, path: str | PathLike[str], model: UncertainModel | None, data: Any
+) -> None:
+    opened = model and (open_for if result.by == "label-error" else open_inputs)(model, data)
+    title, explanation = _LISTS[result.by]
+    write_page(
+        "list.html",
+        path,
+        title=title,
+        about=result.about,
+        examples=result.examples,
+        headline=Headline(explanation, "neutral"),
+        cards=cards_of(result, model, opened),
+    )
+
+
+def _write_scores(result: Result, path: str | PathLike[str], model: UncertainModel | None, data: Any) -> None:
+    cards, searched = ([], 0) if model is None else most_uncertain(model, open_for(model, data, "test"))
     write_page(
         "page.html",
         path,
-        verdict=verdict_of(found),
-        tables=tables_of(found),
-        baselines=[row.name for row in found.rows if row.is_baseline],
-        figures=list(_figures(found)),
+        about=result,
+        examples=result.examples,
+        headline=headline_of(result),
+        findings=findings_of(result),
+        decision_plots=list(_decision_plots(result.decisions)) if isinstance(result, Evaluation) else [],
+        verdict=verdict_of(result),
+        tables=tables_of(result),
+        baselines=[row.name for row in result.rows if row.is_baseline],
+        plots=list(_score_plots(result)),
         cards=cards,
         searched=searched,
     )
 
 
-def _figures(result: Result) -> Iterator[tuple[str, Any]]:
-    rows = result.rows
-    has_classes = rows[0].curves.reliability is not None
+def _decision_plots(found: Decisions) -> Iterator[_Plot]:
+    if found.acceptance is not None and found.acceptance.curve.risk:
+        explanation = "Answering more inputs brings more errors. The dot is this model's rule, and it should lie under the line."
+        yield _Plot("Errors against the share answered", explanation, decision_plots.errors(found.acceptance))
+    if found.flag is not None and found.flag.ood:
+        explanation = (
+            "Catching more unfamiliar inputs brings more false alarms. The dots are this model's flag."
+        )
+        yield _Plot("Unfamiliar inputs caught", explanation, decision_plots.caught(found.flag))
+    if found.sets is not None and len(found.sets.classes) > 1:
+        explanation = "How often the set holds the true class, for the classes where that is least often."
+        yield _Plot("Coverage of each class", explanation, decision_plots.class_coverage(found.sets))
+
+
+def _score_plots(result: Result) -> Iterator[_Plot]:
+    rows, decided = result.rows, isinstance(result, Evaluation) and result.decisions.acceptance is not None
+    has_classes, own = (
+        rows[0].curves.reliability is not None,
+        next((r for r in rows if r.name == result.subject), rows[0]),
+    )
+    compares = isinstance(result, Ranking) and any(not row.is_baseline for row in rows)
     shown = [
-        ("Reliability: on the dotted line, confidence is honest", plots.reliability, has_classes),
-        ("Uncertainty on familiar and unfamiliar inputs", plots.ood_histograms, True),
-        ("Risk against coverage: lower is better", plots.risk_coverage, has_classes),
-        ("Quality against cost", plots.quality_against_cost, isinstance(result, Ranking)),
-        ("Diversity against accuracy", plots.diversity_against_accuracy, has_classes and len(rows) > 1),
+        (
+            "Reliability",
+            "On the dotted line, the model is right as often as it says.",
+            plots.reliability,
+            has_classes,
+        ),
+        (
+            "Uncertainty on familiar and unfamiliar inputs",
+            "The less the shapes overlap, the better uncertainty alone tells them apart.",
+            plots.ood_histograms,
+            own.curves.histogram is not None and bool(own.curves.histogram.ood),
+        ),
+        (
+            "Risk against coverage",
+            "A lower curve makes fewer errors for the same share answered.",
+            plots.risk_coverage,
+            has_classes and not decided,
+        ),
+        (
+            "Quality against cost",
+            "The best choices are low and to the left.",
+            plots.quality_against_cost,
+            compares,
+        ),
+        (
+            "Diversity against accuracy",
+            "Draws that disagree more show more of what the model does not know.",
+            plots.diversity_against_accuracy,
+            has_classes and compares,
+        ),
     ]
-    for caption, plot, applies in shown:
-        if applies:
-            yield caption, plot(result)
+    yield from (
+        _Plot(title, explanation, plot(result)) for title, explanation, plot, applies in shown if applies
+    )
+
+
+def _drift_plots(drift: Drift) -> Iterator[_Plot]:
+    ends = {
+        "ood_score": ("Familiarity", "most familiar", "least familiar"),
+        "confidence": ("Confidence", "least sure", "most sure"),
+    }
+    for name, shares in drift.histograms.items():
+        if max(shares) < 1 or drift.drifted:
+            explanation = "Each bar would hold the same share of the validation data, so without drift all are near the line."
+            yield _Plot(ends[name][0], explanation, decision_plots.against_reference(shares, *ends[name][1:]))

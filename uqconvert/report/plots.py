@@ -7,7 +7,7 @@ import numpy as np
 
 from uqconvert.errors import UQError
 from uqconvert.evaluation.results import Result, Scores, read_result
-from uqconvert.report import require_extra
+from uqconvert.report.drawing import legend, new_axes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,42 +33,21 @@ def _leads(result: Result, row: Scores) -> bool:
     return row.name == result.subject or row.is_baseline
 
 
-def _leading_curves(given: Given, name: str) -> dict[str, Any]:
+def _leading_curves(given: Given, name: str, only: str | None = None) -> dict[str, Any]:
     """Of the winner and the baselines: more lines could not be told apart."""
     result = read_result(given)
     curves = {row.name: getattr(row.curves, name) for row in result.rows if _leads(result, row)}
-    if None in curves.values():
+    if None in ([curves[only]] if only else curves.values()):
         raise UQError(f"A {result.task} result has no {name} curve.", "It needs a task with classes.")
     return curves
 
 
-def _axes(x: str, y: str) -> tuple["Figure", Any]:
-    require_extra()
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(5.2, 3.8), layout="constrained")
-    axes = figure.subplots()
-    axes.set(xlabel=x, ylabel=y)
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
-
-
-def _legend(axes: Any, names: list[str], handles: list[Any]) -> None:
-    """Names are shown as they are: matplotlib would hide one that starts with _, and typeset one with $."""
-    for text, name in zip(
-        axes.legend(handles, ["name"] * len(names), frameon=False, fontsize="small").get_texts(),
-        names,
-        strict=True,
-    ):
-        text.set(text=name, parse_math=False)
-
-
 def reliability(result: Given) -> "Figure":
-    figure, axes = _axes("Confidence", "Accuracy")
+    figure, axes = new_axes("Confidence", "Accuracy")
     curves = _leading_curves(result, "reliability")
     lowest = min(min(curve.confidence + curve.accuracy) for curve in curves.values())
     axes.plot([lowest, 1], [lowest, 1], ":", color="grey")
-    _legend(
+    legend(
         axes,
         list(curves),
         [axes.plot(curve.confidence, curve.accuracy, ".-")[0] for curve in curves.values()],
@@ -77,20 +56,20 @@ def reliability(result: Given) -> "Figure":
 
 
 def risk_coverage(result: Given) -> "Figure":
-    figure, axes = _axes("Share of inputs answered, the most confident first", "Error rate among them")
+    figure, axes = new_axes("Share of inputs answered, the most confident first", "Error rate among them")
     curves = _leading_curves(result, "risk_coverage")
-    _legend(axes, list(curves), [axes.plot(curve.coverage, curve.risk)[0] for curve in curves.values()])
+    legend(axes, list(curves), [axes.plot(curve.coverage, curve.risk)[0] for curve in curves.values()])
     return figure
 
 
 def ood_histograms(result: Given) -> "Figure":
     """Of the converted model, or the winner."""
     name = read_result(result).subject
-    histogram = _leading_curves(result, "histogram")[name]
-    figure, axes = _axes(f"{histogram.score.capitalize()} of {name}", "Share of inputs")
+    histogram = _leading_curves(result, "histogram", name)[name]
+    figure, axes = new_axes(f"{histogram.score.capitalize()} of {name}", "Share of inputs")
     sets = [("familiar data", histogram.known), *histogram.ood.items()]
     edges = np.linspace(0, histogram.top, len(histogram.known) + 1)
-    _legend(
+    legend(
         axes,
         [label for label, _ in sets],
         [axes.stairs(shares, edges, fill=True, alpha=0.5) for _, shares in sets],
@@ -113,7 +92,7 @@ def _scatter(given: Given, x: tuple[str, str], y: tuple[str, str], log: bool = F
         raise UQError(
             f"This result has no {x[0]} and {y[0]}.", "Pass what uq.compare returns for a classifier."
         )
-    figure, axes = _axes(x[1], y[1])
+    figure, axes = new_axes(x[1], y[1])
     if log:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
@@ -124,7 +103,7 @@ def _scatter(given: Given, x: tuple[str, str], y: tuple[str, str], log: bool = F
         kind = _kind_of(row)
         (kinds[kind],) = axes.plot(*point, **_MARKERS[kind])
     axes.margins(0.12)
-    _legend(axes, list(kinds), list(kinds.values()))
+    legend(axes, list(kinds), list(kinds.values()))
     axes.get_legend().set_frame_on(True)  # Or its markers would pass for points.
     _name_points(figure, axes, points)
     return figure

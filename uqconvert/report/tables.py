@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uqconvert.evaluation.results import Difference, Ranking, Result, Scores
+from uqconvert.evaluation.results import Difference, Ranking, Result, Scores, shown_rows
+from uqconvert.report.findings import Headline
 
 _COLUMNS = {
     "miou": ("mIoU", "{:.2%}"),
@@ -30,6 +31,26 @@ _OOD_COLUMNS = {
     "fpr95_in_positive": "FPR95 (in positive)",
     "fpr95_out_positive": "FPR95 (out positive)",
 }
+_MEANINGS = {
+    "mIoU": "The overlap between predicted and true regions, averaged over the classes.",
+    "Accuracy": "The share of answers that are right.",
+    "RMSE": "The typical error, in the target's own units.",
+    "NLL": "How surprised the model is by the truth. Lower is better, and confident errors cost most.",
+    "Brier": "The squared error of the probabilities. Lower is better.",
+    "ECE": "The gap between how sure the model is and how often it is right. Lower is better.",
+    "AURC": "The error rate, averaged over every share that could be answered. Lower is better.",
+    "Coverage": "The share of true values inside the model's own 95% interval.",
+    "Width": "The mean width of that interval.",
+    "Mutual information": "The part of the uncertainty that comes from the draws disagreeing.",
+    "Epistemic variance": "The part of the variance that comes from the draws disagreeing.",
+    "Disagreement": "How often two draws name different classes.",
+    "Cost": "The time of a prediction, in passes of the source.",
+    "AUROC": "How often an unfamiliar input scores above a familiar one. Guessing gives 50%.",
+    "AUPR-in": "The mean precision in finding the familiar inputs, and AUPR-out in finding the unfamiliar ones.",
+    "FPR95 (in positive)": "The unfamiliar inputs that pass when 95% of familiar ones do. Lower is better.",
+    "FPR95 (out positive)": "The false alarms when 95% of unfamiliar inputs are caught. Lower is better.",
+    "Difference": "It is clear only where the two ends of its 95% interval have the same sign.",
+}
 Rows = Mapping[str, Mapping[str, Any]]
 
 
@@ -38,13 +59,19 @@ class TextTable(NamedTuple):
     rows: Sequence[Sequence[str]]
     title: str
 
+    @property
+    def meanings(self) -> dict[str, str]:
+        return {name: _MEANINGS[name] for name in self.header if name in _MEANINGS}
+
 
 def _cell(form: str, value: float | None) -> str:
     return "-" if value is None or math.isnan(value) else form.format(value)
 
 
 def scores_table(rows: Rows, title: str) -> TextTable:
-    shown = [name for name in _COLUMNS if any(name in scores for scores in rows.values())]
+    shown = [
+        name for name in _COLUMNS if any(_cell("{}", scores.get(name)) != "-" for scores in rows.values())
+    ]
     cells = [
         [row, *(_cell(_COLUMNS[name][1], scores.get(name)) for name in shown)] for row, scores in rows.items()
     ]
@@ -62,12 +89,12 @@ def _ood_table(rows: Sequence[Scores], every_score: bool) -> TextTable:
         for name in rows[0].ood
         for row in rows
         for score, figures in row.ood[name].named.items()
-        if every_score or score in ("entropy", "epistemic")
+        if (every_score or score in ("entropy", "epistemic")) and not math.isnan(figures.auroc)
     ]
     return TextTable(
         ["Set", "Model", "Score", *_OOD_COLUMNS.values()],
         cells,
-        "Telling unfamiliar inputs from familiar ones",
+        "Telling unfamiliar inputs from familiar ones by uncertainty alone",
     )
 
 
@@ -88,26 +115,39 @@ def tables_of(result: Result) -> list[TextTable]:
     else:
         title, versus, failed = f"On {result.examples} examples", f"{result.subject} minus the source", {}
     tables = [
-        scores_table({row.name: row.named for row in result.rows}, title),
-        _ood_table(result.rows, every_score=not isinstance(result, Ranking)),
-        *([] if result.difference is None else [_difference_table(result.difference, versus)]),
+        scores_table({row.name: row.named for row in shown_rows(result)}, title),
+        _ood_table(shown_rows(result), every_score=not isinstance(result, Ranking)),
+        *(
+            []
+            if result.difference is None or len(result.rows) < 2
+            else [_difference_table(result.difference, versus)]
+        ),
         TextTable(["Method", "Why"], list(failed.items()), "Left out"),
     ]
     return [table for table in tables if table.rows]
 
 
-def verdict_of(result: Result) -> str:
+def verdict_of(result: Result) -> Headline:
+    """Whether the conversion helps."""
     if isinstance(result, Ranking):
-        return result.verdict
+        return Headline(result.verdict, "neutral" if result.subject.startswith("source") else "good")
     name = result.subject
+    if name == "source":
+        return Headline("This is the source as it came. `uqconvert calibrate` fits its decisions.", "neutral")
     if result.difference is None:
-        return (
+        return Headline(
             f"This does not show whether {name} helps: the model no longer holds a source for this task. "
-            "If there is one, pass it as --source."
+            "If there is one, pass it as --source.",
+            "neutral",
         )
     if math.isnan((gap := result.difference.named["nll"]).high):
-        return f"There is no likelihood of the source to compare {name} with."
+        return Headline(f"There is no likelihood of the source to compare {name} with.", "neutral")
     how = "better than" if gap.high < 0 else "worse than" if gap.low > 0 else "not clearly different from"
+    text = f"By NLL, {name} is {how} the uncalibrated source ({gap.difference:+.3f})."
+    if gap.low > 0:
+        return Headline(f"{text} Its probabilities deserve less trust than the source's on this data.", "bad")
     rival = "The source with views and a temperature" if result.views else "One fitted temperature"
-    caveat = f" {rival} may give as much; `uqconvert compare` tests that." * (gap.high < 0)
-    return f"By NLL, {name} is {how} the uncalibrated source ({gap.difference:+.3f}).{caveat}"
+    caveat = f" {rival} may give as much; `uqconvert compare` tests that." * (
+        gap.high < 0 and result.method != "source"
+    )
+    return Headline(text + caveat, "good" if gap.high < 0 else "neutral")

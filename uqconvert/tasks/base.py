@@ -110,6 +110,10 @@ class Scorer(ABC, Generic[P]):
     def columns(self, prediction: P, names: Names) -> dict[str, list[Any]]:
         """Plain values for each input, as `uqconvert predict` prints them."""
 
+    @abstractmethod
+    def label_errors(self, prediction: P, targets: Tensor, names: Names) -> dict[str, list[Any]]:
+        """For each input a `score`, larger where its targets are likelier to be wrong, and the `given` and `suggested` ones."""
+
     def found_in(
         self, prediction: P, names: Names, batch: Any, examples: Sequence[Any]
     ) -> dict[str, list[Any]]:

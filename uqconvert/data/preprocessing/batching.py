@@ -18,15 +18,15 @@ def runs_to_sort(preprocessing: Preprocessing, examples: Iterable[T], batch_size
 
 def by_length(
     preprocessing: Preprocessing,
-    examples: Sequence[Any],
+    named: Sequence[tuple[str, Any]],
     batch_size: int,
-    answer: Callable[[list[int], Any], Sequence[T]],
+    answer: Callable[[list[tuple[str, Any]], Any], Sequence[T]],
 ) -> list[T]:
-    """`answer` takes some positions and their batch, and gives one result for each."""
-    order = sorted(range(len(examples)), key=lambda at: preprocessing.length(examples[at]))
+    """`answer` takes some of the named examples and their batch, and gives one result for each."""
+    order = sorted(range(len(named)), key=lambda at: preprocessing.length(named[at][1]))
     results: dict[int, T] = {}
     for start in range(0, len(order), batch_size):
-        positions = order[start : start + batch_size]
-        batch = preprocessing.batch([examples[at] for at in positions])
-        results.update(zip(positions, answer(positions, batch), strict=True))
-    return [results[at] for at in range(len(examples))]
+        some = [named[at] for at in order[start : start + batch_size]]
+        batch = preprocessing.batch([example for _, example in some])
+        results.update(zip(order[start : start + batch_size], answer(some, batch), strict=True))
+    return [results[at] for at in range(len(named))]

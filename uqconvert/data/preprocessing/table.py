@@ -47,7 +47,8 @@ class TablePreprocessing(Preprocessing):
 
     def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
         for path in paths:
-            yield from ((f"{path}:{number}", row) for number, row in enumerate(self(path), 1))
+            rows = self(path)  # Iterating over a tensor would make a view of every row at once.
+            yield from ((f"{path}:{row + 1}", rows[row]) for row in range(len(rows)))
 
     def example(self) -> Tensor:
         return random_values(len(self.columns))

@@ -183,6 +183,29 @@ class ClassScorer(Scorer[ClassPrediction]):
             **({"prediction_set": _names_where(found, names)} if isinstance(found, Tensor) else {}),
         }
 
+    def label_errors(
+        self, prediction: ClassPrediction, targets: Tensor, names: Names
+    ) -> dict[str, list[Any]]:
+        """By the NLL of the given label. Of several labels, the one that the model doubts most is shown."""
+        given, suggested, losses = self._given_and_suggested(prediction, targets)
+        scores, worst = losses.max(1, keepdim=True)
+        given_names, suggested_names = (
+            [_name_of(label, names) for label in each.gather(1, worst)[:, 0].clamp_min(0).tolist()]
+            for each in (given, suggested)
+        )
+        where = {"position": worst[:, 0].tolist()} if prediction.label.ndim > 1 else {}
+        return {"score": scores[:, 0].tolist(), **where, "given": given_names, "suggested": suggested_names}
+
+    def _given_and_suggested(self, prediction: ClassPrediction, targets: Tensor) -> tuple[Tensor, ...]:
+        """And the given labels' NLL. Each is [batch, labels]."""
+        log_probs = self.likelihood.log_probs(prediction)
+        given = self.labels(prediction, targets)
+        losses = -log_probs.gather(1, given.clamp_min(0)[:, None])[:, 0] * (given != IGNORED)
+        return tuple(each.reshape(len(each), -1) for each in (given, log_probs.argmax(1), losses))
+
+    def labels(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
+        return self.likelihood.labels(targets, self.likelihood.log_probs(prediction))
+
 
 class LabelScorer(ClassScorer):
     """A set says of each label whether it may be absent, and whether it may be present."""
@@ -206,6 +229,13 @@ class LabelScorer(ClassScorer):
             },
             **({"possible_classes": _names_where(found[:, 1], names)} if isinstance(found, Tensor) else {}),
         }
+
+    def label_errors(
+        self, prediction: ClassPrediction, targets: Tensor, names: Names
+    ) -> dict[str, list[Any]]:
+        given, suggested, losses = self._given_and_suggested(prediction, targets)
+        present = {"given": _names_where(given == 1, names), "suggested": _names_where(suggested, names)}
+        return {"score": losses.amax(1).tolist(), **present}
 
 
 @dataclass(frozen=True)
@@ -247,6 +277,21 @@ class PixelScorer(ClassScorer):
         if isinstance(found := prediction.prediction_set, Tensor):
             maps["mean_set_size"] = found.sum(1).float()
         return {name: values.flatten(1).mean(1).tolist() for name, values in maps.items()}
+
+    def label_errors(
+        self, prediction: ClassPrediction, targets: Tensor, names: Names
+    ) -> dict[str, list[Any]]:
+        """By the mean NLL over an image's pixels. The pair of classes that adds most to it is shown."""
+        given, suggested, losses = self._given_and_suggested(prediction, targets)
+        classes = prediction.log_probs.shape[1]
+        totals = losses.new_zeros(len(losses), classes**2)
+        pairs = totals.scatter_add(1, given.clamp_min(0) * classes + suggested, losses * (given != suggested))
+        worst = pairs.argmax(1).tolist()
+        return {
+            "score": (losses.sum(1) / (given != IGNORED).sum(1).clamp_min(1)).tolist(),
+            "given": [_name_of(pair // classes, names) for pair in worst],
+            "suggested": [_name_of(pair % classes, names) for pair in worst],
+        }
 
 
 def _areas(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:

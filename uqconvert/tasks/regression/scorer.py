@@ -105,3 +105,18 @@ class RegressionScorer(Scorer[RegressionPrediction]):
         if prediction.prediction_set is not None:
             columns["set_lower"], columns["set_upper"] = prediction.prediction_set
         return {name: values.reshape(len(values), -1).squeeze(1).tolist() for name, values in columns.items()}
+
+    def label_errors(
+        self, prediction: RegressionPrediction, targets: Tensor, names: Names
+    ) -> dict[str, list[Any]]:
+        """By the error in standard deviations. Of several targets, the one that is furthest off is shown."""
+        given, mean, variance = (
+            each.reshape(len(each), -1)
+            for each in (aligned(targets, prediction.mean), prediction.mean, prediction.variance)
+        )
+        scores, worst = ((given - mean).abs() / (variance.sqrt() if self.likelihood.noise_known else 1)).max(
+            1, True
+        )
+        columns = {"score": scores, **({"position": worst} if given.shape[1] > 1 else {})}
+        columns |= {"given": given.gather(1, worst), "suggested": mean.gather(1, worst)}
+        return {name: values[:, 0].tolist() for name, values in columns.items()}

@@ -36,8 +36,7 @@ class TokenScorer(ClassScorer):
     likelihood: TokenCategorical
 
     def labels(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
-        labels = self.likelihood.labels(targets, self.likelihood.log_probs(prediction))
-        return labels.where(_mask(prediction), IGNORED)
+        return super().labels(prediction, targets).where(_mask(prediction), IGNORED)
 
     def measure(self, prediction: ClassPrediction, targets: Tensor | None) -> TokenMeasures:
         if targets is None:

@@ -1,0 +1,58 @@
+"""`uqconvert rank`"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from uqconvert.cli import flags as shared
+from uqconvert.cli.loading import check_report, load_converted
+from uqconvert.cli.processes import is_first_process
+from uqconvert.cli.rows import row_printer
+from uqconvert.evaluation.opening import open_for
+from uqconvert.messages import note
+from uqconvert.monitoring import ranking
+from uqconvert.monitoring.streaming import open_inputs
+from uqconvert.report.page import write_report
+
+
+def rank(
+    file: shared.File,
+    data: Annotated[
+        Path, typer.Argument(metavar="DATA", help="A folder of images, a table or a file of text.")
+    ],
+    by: Annotated[
+        Literal["label-error", "uncertain", "unfamiliar"],
+        typer.Option(help="Likely wrong labels, the inputs most worth labelling, or the most unfamiliar."),
+    ],
+    top: Annotated[int, typer.Option(help="How many to list.")] = 50,
+    report: shared.Report = None,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="A table's label column.")
+    ] = None,
+    text: shared.Text = None,
+    arch: shared.Arch = None,
+    as_json: shared.Json = False,
+    as_csv: shared.Csv = False,
+    device: shared.Device = "auto",
+) -> None:
+    """List the inputs that most deserve a look, the first one first.
+
+    Example: uqconvert rank resnet50.source.safetensors test/ --by label-error --top 50
+    """
+    show = row_printer(as_json, as_csv)
+    check_report(report)
+    model = load_converted(file, arch, device, text)
+    if by == "label-error":
+        opened = open_for(model, data, target=target or (), name="the data")
+    else:
+        opened = open_inputs(model, data)
+    found = ranking.rank(model, opened, by, top, progress=True)
+    found.about = found.about.model_copy(update={"file": str(file), "data": str(data)})
+    show(found)
+    if len(found) < min(top, found.examples):
+        note(
+            f"Only {len(found)} of {found.examples} inputs are listed. The others are unfamiliar, or near copies."
+        )
+    if report and is_first_process():
+        write_report(found, report, model, opened)

@@ -1,0 +1,95 @@
+"""Print records as they come, as a table, CSV or JSON lines. No record is kept."""
+
+import csv
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.cells import cell_len
+
+from uqconvert.cli.output import printable
+from uqconvert.errors import UQError
+from uqconvert.monitoring.records import Record, for_json
+
+# A longer cell is shown whole, and shifts only its own row.
+_WIDEST_COLUMN = 80
+
+
+def row_printer(
+    as_json: bool, as_csv: bool, last_in_csv: Sequence[str] = ()
+) -> Callable[[Sequence[Record]], None]:
+    """A function to call with each batch of records. All of them must have the same keys."""
+    if as_json and as_csv:
+        raise UQError("--json and --csv are two forms of the same output.", "Give one.")
+    write = _write_json if as_json else _Csv(last_in_csv).write if as_csv else _Table().write
+
+    def show(records: Sequence[Record]) -> None:
+        if records:
+            write(records)
+            sys.stdout.flush()
+
+    return show
+
+
+def _write_json(records: Sequence[Record]) -> None:
+    sys.stdout.writelines(json.dumps(for_json(record)) + "\n" for record in records)
+
+
+@dataclass
+class _Csv:
+    last: Sequence[str]
+    header: list[str] = field(default_factory=list)
+
+    def write(self, records: Sequence[Record]) -> None:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        if not self.header:
+            self.header = [key for key in records[0] if key not in self.last]
+            self.header += [key for key in self.last if key in records[0]]
+            writer.writerow(self.header)
+        writer.writerows([_csv_cell(record[key]) for key in self.header] for record in records)
+
+
+def _csv_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, and turn text like 007 or 1-2 into a number or date."""
+    if not isinstance(value, str | list):
+        return value
+    cell = printable(value if isinstance(value, str) else json.dumps(for_json(value), ensure_ascii=False))
+    looks_numeric = not cell.strip("0123456789.,:/+-eE% ") and any(map(str.isdigit, cell))
+    return f"'{cell}" if looks_numeric or cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+@dataclass
+class _Table:
+    """The columns fit the first batch, and widen when a later one needs it."""
+
+    widths: list[int] = field(default_factory=list)
+
+    def write(self, records: Sequence[Record]) -> None:
+        rows = [[_table_cell(value) for value in record.values()] for record in records]
+        if is_first := not self.widths:
+            rows, self.widths = [list(records[0]), *rows], [0] * len(rows[0])
+        self.widths = [
+            max(width, min(max(map(cell_len, column)), _WIDEST_COLUMN))
+            for width, column in zip(self.widths, zip(*rows, strict=True), strict=True)
+        ]
+        if is_first:
+            rows.insert(1, ["-" * width for width in self.widths])
+        sys.stdout.writelines(map(self._line, rows))
+
+    def _line(self, cells: list[str]) -> str:
+        padded = (
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, self.widths, strict=True)
+        )
+        return "  ".join(padded).rstrip() + "\n"
+
+
+def _table_cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, list):
+        return ", ".join(map(_table_cell, value))
+    if isinstance(value, dict):  # An entity.
+        return printable("{text} ({type}, {confidence:.2f})".format_map(value))
+    return "" if value is None else printable(str(value))

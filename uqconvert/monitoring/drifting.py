@@ -1,0 +1,81 @@
+"""`drift`: whether new data still looks like the validation data."""
+
+import math
+from typing import Any
+
+from uqconvert.decisions.drift import DriftTest
+from uqconvert.decisions.reference import figures_of
+from uqconvert.errors import UQError
+from uqconvert.evaluation.evaluating import name_of_data
+from uqconvert.model import UncertainModel
+from uqconvert.monitoring.results import Drift, Listed
+from uqconvert.monitoring.shortlist import Shortlist
+from uqconvert.monitoring.streaming import figures_by_batch, open_inputs, require_converted
+from uqconvert.options import check_range
+from uqconvert.tasks.measures import mean
+
+_LISTED = 12
+_FEWEST_TO_TRUST = 50
+_SIGNS = {
+    "unfamiliar_share": "too many are unfamiliar",
+    "ood_score": "they differ in how familiar they look",
+    "confidence": "the model's confidence has changed",
+    "classes": "the predicted classes come in other shares",
+}
+
+
+def drift(
+    model: UncertainModel, data: Any, *, significance: float = 0.05, progress: bool = False
+) -> dict[str, Any]:
+    """Test whether `data`, which needs no labels, is like the data that `model` was calibrated on.
+
+    The result has `drifted`, which is `p_value < significance`; `unfamiliar_share`, the share that the flag is raised
+    for; `estimated_accuracy`, which has no guarantee; and a `sentence`. A figure that does not apply is None.
+    `progress` shows a bar.
+
+        if uq.drift(model, "today/")["drifted"]:
+            print("Label some of today's inputs, and calibrate again.")
+    """
+    require_converted(model, "drift")
+    check_range("significance", significance, above=0, below=1)
+    if (calibration := model.calibration) is None or not calibration.reference:
+        raise UQError(
+            "This model holds no summary of its validation data to compare with.",
+            "Calibrate it with uq.calibrate, or `uqconvert calibrate FILE --val DIR`.",
+        )
+    reference, opened, scorer = calibration.reference, open_inputs(model, data), calibration.task.scorer
+    test, strangest = DriftTest(reference), Shortlist(_LISTED)
+    for positions, figures in figures_by_batch(
+        model, opened, lambda batch: figures_of(scorer, batch.prediction), "Testing for drift" * progress
+    ):
+        test.add(figures)
+        if "is_ood" in figures:
+            rows = zip(positions, figures["ood_score"].tolist(), figures["is_ood"].tolist(), strict=True)
+            strangest.add([{"index": at, "score": score} for at, score, flagged in rows if flagged])
+    drifted, accuracy = test.p_value() < significance, test.estimated_accuracy()
+    return Drift(
+        architecture=model.origin.architecture.describe(),
+        data=name_of_data(data),
+        drifted=drifted,
+        p_value=test.p_value(),
+        unfamiliar_share=test.flagged / test.examples if "is_ood" in reference else math.nan,
+        estimated_accuracy=math.nan if accuracy is None else accuracy,
+        sentence=_sentence(test, drifted),
+        examples=test.examples,
+        expected_unfamiliar_share=calibration.thresholds.false_alarm or math.nan,
+        validation_accuracy=mean(~reference["wrong"]) if "wrong" in reference else math.nan,
+        p_values=test.p_values(),
+        histograms={name: test.histogram(name) for name in test.ordered},
+        most_unfamiliar=[Listed(input=opened.name_of(each["index"]), **each) for each in strangest.records()],
+    ).to_json()
+
+
+def _sentence(test: DriftTest, drifted: bool) -> str:
+    if not drifted:
+        few = ", though so few can show only a large change" * (test.examples < _FEWEST_TO_TRUST)
+        return f"These {test.examples:,} inputs look like the validation data{few}."
+    p_values = test.p_values()
+    return (
+        f"These {test.examples:,} inputs do not look like the validation data "
+        f"({_SIGNS[min(p_values, key=p_values.__getitem__)]}), so the model's guarantees do not cover them."
+    )

@@ -1,0 +1,178 @@
+"""The decisions' scores and a drift test in plain words, for the terminal and for the page alike."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from uqconvert.evaluation.results import (
+    AcceptanceScores,
+    Decisions,
+    Evaluation,
+    FlagScores,
+    Promise,
+    Result,
+    SetScores,
+)
+from uqconvert.monitoring.results import Drift
+
+Tone = Literal["good", "bad", "neutral"]
+_TONES: dict[str, Tone] = {"held": "good", "unclear": "neutral", "broken": "bad"}
+_OUTCOMES = {"held": "held", "unclear": "could not be confirmed on so few examples", "broken": "was broken"}
+_MOST_CAUGHT, _FEW_CAUGHT = 0.8, 0.5
+
+
+class Finding(NamedTuple):
+    figure: str
+    title: str
+    detail: str
+    tone: Tone = "neutral"
+
+
+class Headline(NamedTuple):
+    text: str
+    tone: Tone
+
+
+def percent(share: float) -> str:
+    return "-" if math.isnan(share) else f"{share:.1%}"
+
+
+def _promised(promise: Promise, claim: str) -> str:
+    by_chance = promise.status == "held" and promise.measured > promise.at_most
+    return f"The promise of {claim} {_OUTCOMES[promise.status]}{', within chance' * by_chance}."
+
+
+def _rate(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def findings_of(result: Result) -> list[Finding]:
+    if not isinstance(result, Evaluation):
+        return []
+    found = result.decisions
+    return [
+        *(_of_acceptance(found.acceptance) if found.acceptance else ()),
+        *(_of_flag(found.flag) if found.flag else ()),
+        *(_of_sets(found.sets) if found.sets else ()),
+    ]
+
+
+def _of_acceptance(scores: AcceptanceScores) -> Iterator[Finding]:
+    everyone = f"If all were answered, {percent(scores.error_all)} would be wrong."
+    yield Finding(
+        percent(scores.accepted), "answered automatically", everyone, "neutral" if scores.accepted else "bad"
+    )
+    if scores.accepted:
+        promised = _promised(scores.promise, f"at most {_rate(scores.promise.at_most)}")
+        yield Finding(
+            percent(scores.error_accepted),
+            "of those answers are wrong",
+            promised,
+            _TONES[scores.promise.status],
+        )
+    if scores.deferred:
+        detail = f"The model would have been wrong on {percent(scores.error_deferred)} of these."
+        yield Finding(percent(scores.deferred), "deferred to a person", detail)
+
+
+def _of_flag(scores: FlagScores) -> Iterator[Finding]:
+    for name, each in scores.ood.items():
+        accepted = (
+            "" if each.accepted is None else f" Of all of them, {percent(each.accepted)} were answered."
+        )
+        tone: Tone = (
+            "good" if each.caught >= _MOST_CAUGHT else "bad" if each.caught < _FEW_CAUGHT else "neutral"
+        )
+        detail = f"These {each.examples:,} inputs are unfamiliar, and should be flagged.{accepted}"
+        yield Finding(percent(each.caught), f"of {name} caught", detail, tone)
+    promised = _promised(scores.promise, f"about {_rate(scores.promise.at_most)}")
+    detail = f"These are test inputs that were flagged as unfamiliar. {promised}"
+    yield Finding(percent(scores.false_alarms), "false alarms", detail, _TONES[scores.promise.status])
+    if scores.ood_map is not None:
+        detail = "It ranks an anomalous pixel above an ordinary one this often. Guessing gives 50%."
+        yield Finding(percent(scores.ood_map.auroc), "AUROC of the map of scores", detail)
+
+
+def _of_sets(scores: SetScores) -> Iterator[Finding]:
+    promise, kind = scores.promise, "sets" if scores.classes else "intervals"
+    size = (
+        f"A set has {scores.mean_size:.2f} classes"
+        if scores.classes
+        else f"An interval is {scores.mean_size:.4g} wide"
+    )
+    detail = f"{size} on average. {_promised(promise, _rate(1 - promise.at_most))}"
+    yield Finding(percent(1 - promise.measured), f"coverage of the {kind}", detail, _TONES[promise.status])
+    if (worst := scores.worst_class) is None:
+        return
+    if scores.class_promise is not None:
+        detail = _promised(scores.class_promise, f"{_rate(1 - promise.at_most)} in each class")
+        tone = _TONES[scores.class_promise.status]
+    else:
+        detail = "No promise was made for single classes." + " Calibrate with --per-class." * worst.far_short
+        tone = "bad" if worst.far_short else "neutral"
+    yield Finding(percent(worst.coverage), f"coverage of the worst class, {worst.name}", detail, tone)
+
+
+def _promises(found: Decisions) -> dict[str, Promise]:
+    named = {
+        "the error rate": found.acceptance.promise
+        if found.acceptance and found.acceptance.accepted
+        else None,
+        "false alarms": found.flag and found.flag.promise,
+        "coverage": found.sets and found.sets.promise,
+        "coverage of each class": found.sets and found.sets.class_promise,
+    }
+    return {name: promise for name, promise in named.items() if promise is not None}
+
+
+def headline_of(result: Result) -> Headline | None:
+    """None for a model that makes no decisions."""
+    if not isinstance(result, Evaluation) or result.decisions == Decisions():
+        return None
+    scores, promises, opening = result.decisions.acceptance, _promises(result.decisions), ""
+    if scores is not None and not scores.accepted:
+        opening = "The model answers none of these inputs by itself. "
+    elif scores is not None:
+        opening = (
+            f"The model answers {percent(scores.accepted)} of these inputs by itself, "
+            f"and {percent(scores.error_accepted)} of those answers are wrong. "
+        )
+    broken, unclear = (
+        " and on ".join(name for name, promise in promises.items() if promise.status == status)
+        for status in ("broken", "unclear")
+    )
+    if broken:
+        advice = "It is probably unlike the validation data. Calibrate on labelled data like it before relying on the model."
+        return Headline(f"{opening}The promise on {broken} was broken on this data. {advice}", "bad")
+    idle = scores is not None and not scores.accepted
+    if unclear:
+        text = f"{opening}There are too few examples to confirm the promise on {unclear}."
+        return Headline(text, "bad" if idle else "neutral")
+    return Headline(
+        f"{opening}{'Every promise held on this data.' * bool(promises)}", "bad" if idle else "good"
+    )
+
+
+def findings_of_drift(result: Drift) -> list[Finding]:
+    chance = "Data like the validation data looks this different at most this often."
+    findings = [
+        Finding(f"{max(result.p_value, 1e-12):.2g}", "p-value", chance, "bad" if result.drifted else "good")
+    ]
+    if not math.isnan(result.unfamiliar_share):
+        detail = f"About {_rate(result.expected_unfamiliar_share)} are flagged when nothing has changed."
+        raised = result.drifted and result.p_values["unfamiliar_share"] < 0.01
+        findings.append(
+            Finding(
+                percent(result.unfamiliar_share),
+                "flagged as unfamiliar",
+                detail,
+                "bad" if raised else "neutral",
+            )
+        )
+    if not math.isnan(result.estimated_accuracy):
+        detail = (
+            "This is an estimate from the model's confidence, with no guarantee. "
+            f"On the validation data, accuracy was {percent(result.validation_accuracy)}."
+        )
+        findings.append(Finding(percent(result.estimated_accuracy), "estimated accuracy", detail))
+    return findings
