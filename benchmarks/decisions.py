@@ -78,8 +78,6 @@ def cifar10(data: Path, results: Path) -> None:
                 share(each["wrong"][each["accepted"]]),
                 share(each["is_ood"]),
                 share(each["covered"]),
-            ]
-            + [
                 share(min(each["covered"][each["label"] == k].float().mean() for k in range(10))),
                 f"{each['size'].float().mean():.2f}",
             ]

@@ -101,3 +101,19 @@ def test_the_command_prints_and_writes_once(folder, tmp_path, capsys):
     command = ["evaluate", files[1], *arch, "--data", folder, "--json"]
     two, one = json.loads(torchrun("-m", "uqconvert", *command).stdout), json.loads(run(capsys, *command)[1])
     assert two["model"]["nll"] == pytest.approx(one["model"]["nll"], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
+def test_predict_rank_and_drift_share_their_work(tmp_path, capsys):
+    # At this size a batch holds 8 images, so both processes get several.
+    model = uq.convert(filled(TinyResNet()), "source", preprocessing={"input_size": 128})
+    folder = image_folders(tmp_path / "images", count=11, side=8)
+    uq.save(uq.calibrate(model, folder), file := tmp_path / "m.safetensors")
+    (folder / "b" / "3.png").write_text("no image")
+    common = [file, folder, "--arch", f"{HERE / 'networks.py'}:TinyResNet", "--json"]
+    commands = [["predict", *common], ["rank", *common, "--by", "uncertain"], ["drift", *common]]
+    commands = [list(map(str, command)) for command in commands]
+    two = torchrun(HERE / "distributed_commands.py", json.dumps(commands), tmp_path)
+    assert two.stdout == "".join(run(capsys, *command)[1] for command in commands) and "3.png" in two.stderr
+    shares = [int((tmp_path / f"{rank}.txt").read_text()) for rank in (0, 1)]
+    assert sum(shares) == 3 * 43 and min(shares) > 43

@@ -6,6 +6,7 @@ import warnings
 from contextlib import contextmanager
 
 import pytest
+import small_tasks
 import torch
 from commands import run
 from small_tasks import blobs, line, nll, source_nll, trained

@@ -57,11 +57,10 @@ def text_preprocessing(
         if columns or given:
             raise UQError("No tokenizer was found with the model.", GIVE_TOKENIZER)
         return None
-    settings = {key: value for key, value in (given or {}).items() if key != "kind"}
+    settings: dict[str, Any] = {key: value for key, value in (given or {}).items() if key != "kind"}
+    settings |= {"columns": columns} if columns else {}
     described = _described(found, net, example_input)
-    return _checked(
-        replace(described, **settings | ({"columns": columns} if columns else {})), described, net
-    )
+    return _checked(replace(described, **settings), described, net)
 
 
 @torch.no_grad()

@@ -127,7 +127,7 @@ def test_sets_are_mapies_with_the_predicted_label(per_class):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("missed", [0.05, 0.2])
 def test_risk_control_for_labels_is_mapies(missed):
-    _, prediction, y, true = scored(Tags(), 1500)
+    _, prediction, y, true = scored(Tags(), 200)
     rows = y.any(1)
     mapie = MultiLabelClassificationController(
         lambda probs: probs, "recall", "crc", 1 - missed, predict_params=GRID

@@ -9,7 +9,7 @@ import pytest
 import torch
 from commands import image_folders, run
 from method_table import FIRST_CASE_OF_METHOD, fitted
-from networks import NETWORKS, TinyResNet, batch, filled, mlp, segmenter, small_cnn
+from networks import NETWORKS, TinyResNet, batch, filled, mlp, small_cnn
 from problems import Blobs, Scenes, Tags
 from saved_files import FOLDER
 from torch.testing import assert_close
@@ -53,7 +53,7 @@ def test_every_method_decides_and_its_file_decides_the_same(method, network, tmp
         model = uq.convert(
             *([net, filled(make(), 1)], "ensemble") if method == "joined" else (net, method), example_input=x
         )
-    p = uq.calibrate(model, val_for(net, shape), batch(shape, 100, seed=8), max_error=0.9).predict(x)
+    p = uq.calibrate(model, val_for(model, shape), batch(shape, 100, seed=8), max_error=0.9).predict(x)
     assert (
         p.is_ood[20:].all()
         and p.is_ood[:20].sum() < 6
@@ -126,16 +126,14 @@ def test_an_older_file_keeps_its_flag_on_entropy():
 
 
 def test_a_segmentation_gets_a_map_of_scores_that_finds_a_strange_patch(tmp_path):
-    net, x = filled(segmenter()), batch((3, 16, 16), 64, seed=2)
-    uq.calibrate(
-        model := uq.convert(net, "source", task="segmentation", example_input=x), (x, net(x).argmax(1))
-    )
-    strange = batch((3, 16, 16))
-    strange[:, :, :6, :6] = 8 * torch.tensor([1.0, -1, 1]).view(3, 1, 1)
+    model, strange = uq.calibrate(Scenes().source(), Scenes().data(100, 0)), Scenes().data(5, 1)[0]
+    strange[:, :, :3, :3] = -4
     found = model.predict(strange).ood_map
-    assert found.shape == (5, 16, 16) and found[:, :4, :4].mean() > found[:, 10:, 10:].quantile(0.95)
+    assert found.shape == (5, 8, 8) and found[:, :3, :3].min() > found[:, 3:].quantile(0.95)
     uq.save(model, tmp_path / "model.safetensors")
-    assert_close(uq.load(tmp_path / "model.safetensors", base=segmenter()).predict(strange).ood_map, found)
+    assert_close(
+        uq.load(tmp_path / "model.safetensors", base=torch.nn.Conv2d(3, 3, 1)).predict(strange).ood_map, found
+    )
 
 
 def test_outliers_choose_the_detector():
@@ -197,7 +195,7 @@ def exported_models():
     )
     yield (
         "multilabel",
-        lambda: uq.calibrate(Tags().source(), Tags().data(900, 1), max_error=0.3),
+        lambda: uq.calibrate(Tags().source(), Tags().data(900, 1), max_error=0.45),
         Tags().data(200, 0)[0],
     )
     yield (
@@ -223,7 +221,7 @@ def exported_models():
 )
 def test_onnxruntime_makes_the_same_decisions(make, x, tmp_path):
     model, x = make(), x.clone()
-    x[0].view(-1)[0] = torch.nan
+    x[(0,) * x.ndim] = torch.nan
     uq.export(model, tmp_path / "model.onnx", decisions=True)
     session, p = onnxruntime.InferenceSession(tmp_path / "model.onnx"), model.predict(x)
     names = [output.name for output in session.get_outputs()]

@@ -9,10 +9,8 @@ from uqconvert.cli import flags as shared
 from uqconvert.cli.loading import check_report, load_converted
 from uqconvert.cli.processes import is_first_process
 from uqconvert.cli.rows import row_printer
-from uqconvert.evaluation.opening import open_for
 from uqconvert.messages import note
 from uqconvert.monitoring import ranking
-from uqconvert.monitoring.streaming import open_inputs
 from uqconvert.report.page import write_report
 
 
@@ -43,10 +41,7 @@ def rank(
     show = row_printer(as_json, as_csv)
     check_report(report)
     model = load_converted(file, arch, device, text)
-    if by == "label-error":
-        opened = open_for(model, data, target=target or (), name="the data")
-    else:
-        opened = open_inputs(model, data)
+    opened = ranking.open_to_rank(model, data, by, target or ())
     found = ranking.rank(model, opened, by, top, progress=True)
     found.about = found.about.model_copy(update={"file": str(file), "data": str(data)})
     show(found)

@@ -34,7 +34,7 @@ class ImageData(IndexedData):
         self._files = _Files(paths, masks, spec)
 
     def name_of(self, position: int) -> str:
-        return str(self._files.paths[self._rows[position]])
+        return str(self._files.paths[int(self._rows[position])])
 
     def numbered(self, batch_size: int, turns: slice = slice(None)) -> Iterator[tuple[Sequence[int], Batch]]:
         """An unreadable image keeps its position, and a batch of only those is given empty."""

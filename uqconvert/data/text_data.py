@@ -42,7 +42,7 @@ class TextData(IndexedData):
         return [self._texts[row] for row in self._rows.tolist()]
 
     def name_of(self, position: int) -> str:
-        return self._texts[self._rows[position]].text
+        return self._texts[int(self._rows[position])].text
 
     def by_length(self) -> tuple[Self, Tensor]:
         order = self._lengths[self._rows].argsort(stable=True)

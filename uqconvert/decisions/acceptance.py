@@ -13,7 +13,8 @@ from uqconvert.metrics import aurc
 
 # The confidence that is the detector's score, negated.
 FAMILIARITY = "familiarity"
-_THRESHOLDS = 200
+# A finer walk would accept hardly any more, and would end over the rate as often as the assurance allows.
+_FEWEST_THRESHOLDS = 40
 # Another confidence must cut the area under the risk-coverage curve to this share of the first one's.
 _CLEARLY_BETTER = 0.95
 # The walk starts at the strictest threshold that the tuning data expects to pass by this share of the widest margin.
@@ -80,9 +81,8 @@ def _sequence(tuning: Answers, unseen: int, max_error: float, assurance: float) 
     everything = ordered.new_tensor([torch.finfo(ordered.dtype).min])
     if not len(ordered):
         return everything
-    thresholds = torch.cat(
-        [ordered[:: math.ceil(len(ordered) / _THRESHOLDS)].unique_consecutive(), everything]
-    )
+    step = math.ceil(len(ordered) / max(_FEWEST_THRESHOLDS, math.sqrt(unseen)))
+    thresholds = torch.cat([ordered[::step].unique_consecutive(), everything])
     accepted, errors = tuning.counts(thresholds)
     expected = accepted * unseen / len(ordered)
     margins = (max_error - (errors + 0.5) / (accepted + 1)) * (

@@ -166,7 +166,8 @@ def _write_onnx(
     assert result is not None
     _name_ends(result.model.graph, names, outputs)
     ends = zip(result.model.graph.inputs, axes.names, strict=True)
-    result.rename_axes({str(value.shape[axis]): name for value, each in ends for axis, name in each.items()})
+    shapes = [(value.shape, each) for value, each in ends if value.shape is not None]
+    result.rename_axes({str(shape[axis]): name for shape, each in shapes for axis, name in each.items()})
     for node in onnx_ir.traversal.RecursiveGraphIterator(result.model.graph):
         # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()

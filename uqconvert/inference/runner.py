@@ -242,7 +242,8 @@ class Runner:
         self, key: Hashable, example: Inputs, draw: Draw | None, training: bool, tapped: frozenset[str]
     ) -> Built:
         self.built.pop(key, None)
-        example, program = example.map(Tensor.detach), None
+        # A fused ReLU treats NaN differently, which must not count against the program.
+        example, program = example.map(lambda tensor: tensor.detach().nan_to_num(0, 0, 0)), None
         draw = Draw(0, 0, 0) if draw is None or draw.seed is None else draw
         slots = {slot for slots in self.slots.values() for slot in slots}
         with torch.autocast(self._device(), enabled=False), torch.no_grad():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uqconvert.data.base import Data
 from uqconvert.data.names import listing
+from uqconvert.data.targets import Numbers
 from uqconvert.decisions.binomial import binomial_cdf
 from uqconvert.errors import UQError
 from uqconvert.evaluation.evaluating import name_of_data
@@ -53,12 +54,7 @@ def rank(
     check_range("top", top, at_least=1)
     if by not in ORDERS:
         raise UQError(f"Inputs cannot be ranked by {by!r}.", f"Use one of {listing(ORDERS)}.")
-    if by == "label-error":
-        opened = require_labels(
-            open_for(model, data, target=target, name="the data"), "A search for wrong labels"
-        )
-    else:
-        opened = open_inputs(model, data)
+    opened = open_to_rank(model, data, by, target)
     ranker = {"label-error": _label_errors, "uncertain": _uncertain, "unfamiliar": _unfamiliar}[by]
     shortlist, examples = Shortlist(top), 0
 
@@ -78,6 +74,12 @@ def rank(
     ]
     about = Described(architecture=model.origin.architecture.describe(), data=name_of_data(data))
     return RankedInputs(for_json(found), by, examples, about)
+
+
+def open_to_rank(model: UncertainModel, data: Any, by: str, target: Columns = ()) -> Data:
+    if by != "label-error":
+        return open_inputs(model, data)
+    return require_labels(open_for(model, data, target=target, name="the data"), "A search for wrong labels")
 
 
 def _numbered(positions: Sequence[int], columns: dict[str, list[Any]]) -> list[Record]:
@@ -123,7 +125,7 @@ def _warn_if_memorised(model: UncertainModel, errors: int, examples: int) -> Non
 
 def _uncertain(model: UncertainModel, data: Data, stream: Callable[..., Iterator[Any]]) -> _Batches:
     scorer, flag = model.task.scorer, None if model.calibration is None else model.calibration.flag
-    if not model.task.reader.classes and not model.has_epistemic:
+    if isinstance(model.task.reader, Numbers) and not model.has_epistemic:
         raise UQError(
             "One draw of a regression does not show where more labels would help.",
             "Convert it with a method such as laplace, or rank by unfamiliar.",

@@ -118,9 +118,9 @@ def _promises(found: Decisions) -> dict[str, Promise]:
         "the error rate": found.acceptance.promise
         if found.acceptance and found.acceptance.accepted
         else None,
-        "false alarms": found.flag and found.flag.promise,
-        "coverage": found.sets and found.sets.promise,
-        "coverage of each class": found.sets and found.sets.class_promise,
+        "false alarms": found.flag.promise if found.flag else None,
+        "coverage": found.sets.promise if found.sets else None,
+        "coverage of each class": found.sets.class_promise if found.sets else None,
     }
     return {name: promise for name, promise in named.items() if promise is not None}
 

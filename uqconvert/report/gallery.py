@@ -33,7 +33,8 @@ class Card:
 
 def cards_of(records: Sequence[Record], model: Predictor[Sampler] | None, data: Data | None) -> list[Card]:
     """For what `rank` lists. Only images have pictures, and only with the model and its data."""
-    preprocessing, cards = None if model is None else model.preprocessing, []
+    preprocessing = None if model is None else model.preprocessing
+    cards: list[Card] = []
     for record in records:
         pictures, name = [], record["input"] or f"Input {record['index']}"
         if isinstance(preprocessing, ImagePreprocessing) and data is not None and len(cards) < _MOST_PICTURES:

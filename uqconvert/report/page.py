@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.results import Decisions, Evaluation, Ranking, Result, read_result
 from uqconvert.model import UncertainModel
+from uqconvert.monitoring.ranking import open_to_rank
 from uqconvert.monitoring.results import Drift, RankedInputs
 from uqconvert.monitoring.streaming import open_inputs
 from uqconvert.report import decision_plots, plots, require_extra
@@ -65,14 +66,14 @@ def write_report(
         headline=Headline(drift.sentence, "bad" if drift.drifted else "good"),
         findings=findings_of_drift(drift),
         plots=list(_drift_plots(drift)),
-        cards=cards_of(listed, model, model and open_inputs(model, data)),
+        cards=cards_of(listed, model, None if model is None else open_inputs(model, data)),
     )
 
 
 def _write_list(
     result: RankedInputs, path: str | PathLike[str], model: UncertainModel | None, data: Any
 ) -> None:
-    opened = model and (open_for if result.by == "label-error" else open_inputs)(model, data)
+    opened = None if model is None else open_to_rank(model, data, result.by)
     title, explanation = _LISTS[result.by]
     write_page(
         "list.html",

@@ -16,6 +16,7 @@ from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, TrueLabels
 from uqconvert.tasks.prediction import ClassPrediction, Draws, LabelledDraws, present
 
 UNCERTAINTIES = ("entropy", "aleatoric", "epistemic")
+JOINT = "joint-probability"
 # Of the centred logits (Cattelan and Silva, 2023).
 _NORM = 4
 _SCORES = ("max_probability", "entropy", "mutual_information", "energy")
@@ -88,7 +89,7 @@ class PixelMeasures(ClassMeasures):
 
 @dataclass(frozen=True)
 class ClassScorer(Scorer[ClassPrediction]):
-    exported = ("probs", *UNCERTAINTIES)
+    exported: ClassVar[tuple[str, ...]] = ("probs", *UNCERTAINTIES)
     confidences: ClassVar[tuple[str, ...]] = (
         "top-probability",
         "margin",
@@ -124,13 +125,16 @@ class ClassScorer(Scorer[ClassPrediction]):
         return self.measure(prediction, targets).losses
 
     def confidence(self, name: str, prediction: ClassPrediction) -> Tensor:
-        """Of several labels, the least sure one's."""
+        """Of several labels, the least sure one's, or the log of the probability that all are right."""
         values = self.confidence_of_each(name, prediction)
-        return values.reshape(values.shape[0], -1).amin(1)
+        values = values.reshape(values.shape[0], -1)
+        return values.sum(1) if name == JOINT else values.amin(1)
 
     def confidence_of_each(self, name: str, prediction: ClassPrediction) -> Tensor:
         log_probs = self.likelihood.log_probs(prediction)
-        if name == "mutual-information":
+        if name == JOINT:
+            values = log_probs.amax(1)
+        elif name == "mutual-information":
             values = -prediction.epistemic
         elif name == "normalised-logits":
             centred = log_probs - log_probs.mean(1, keepdim=True)
@@ -210,7 +214,7 @@ class ClassScorer(Scorer[ClassPrediction]):
 class LabelScorer(ClassScorer):
     """A set says of each label whether it may be absent, and whether it may be present."""
 
-    confidences = ("top-probability", "mutual-information")
+    confidences = (JOINT, "top-probability", "mutual-information")
 
     def true_labels(self, prediction: ClassPrediction, targets: Tensor) -> TrueLabels:
         true = self.likelihood.labels(targets, prediction.log_probs) == 1

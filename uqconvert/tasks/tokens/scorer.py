@@ -10,7 +10,7 @@ from torch import Tensor
 from uqconvert.data.preprocessing.text import EncodedText
 from uqconvert.data.targets import Names
 from uqconvert.tasks.classes.likelihoods import IGNORED
-from uqconvert.tasks.classes.scorers import UNCERTAINTIES, ClassMeasures, ClassScorer
+from uqconvert.tasks.classes.scorers import JOINT, UNCERTAINTIES, ClassMeasures, ClassScorer
 from uqconvert.tasks.measures import mean
 from uqconvert.tasks.prediction import ClassPrediction, present
 from uqconvert.tasks.tokens.entities import entities
@@ -33,6 +33,7 @@ class TokenMeasures(ClassMeasures):
 @dataclass(frozen=True)
 class TokenScorer(ClassScorer):
     exported = ("probs", *UNCERTAINTIES, "mask")
+    confidences = (*ClassScorer.confidences, JOINT)
     likelihood: TokenCategorical
 
     def labels(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
@@ -55,8 +56,9 @@ class TokenScorer(ClassScorer):
         return (-true).where(labels != IGNORED, 0).amax(1)
 
     def confidence(self, name: str, prediction: ClassPrediction) -> Tensor:
-        """That of the least sure word."""
-        return self.confidence_of_each(name, prediction).where(_mask(prediction), _SUREST).amin(1)
+        """That of the least sure word, or the log of the probability that all are right."""
+        values, mask = self.confidence_of_each(name, prediction), _mask(prediction)
+        return values.where(mask, 0).sum(1) if name == JOINT else values.where(mask, _SUREST).amin(1)
 
     def wrong(self, prediction: ClassPrediction, targets: Tensor, tolerance: float | None) -> Tensor:
         return super().wrong(prediction, self.labels(prediction, targets), tolerance)
@@ -80,11 +82,11 @@ class TokenScorer(ClassScorer):
         found = []
         for row, text in enumerate(examples):
             own = slice(-len(text.ids), None) if left_padded else slice(len(text.ids))
-            tokens = (
+            starts, labels, confidences = (
                 each[row, own].tolist()
                 for each in (_mask(prediction), prediction.label, prediction.confidence)
             )
-            found.append([asdict(entity) for entity in entities(text, *tokens, tags)])
+            found.append([asdict(entity) for entity in entities(text, starts, labels, confidences, tags)])
         return {"entities": found}
 
 

@@ -1,0 +1,144 @@
+import json
+
+import networks
+import pytest
+import torch
+from commands import image_folders, run
+from networks import filled, small_cnn
+from PIL import Image
+from problems import Blobs, Scenes, Tags, generator
+from scipy import stats
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import uqconvert as uq
+from uqconvert.decisions.drift import DriftTest
+
+BLOBS = Blobs()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return uq.calibrate(BLOBS.source(), BLOBS.data(2000, 0))
+
+
+def figures(size, seed, shift=0.0, classes=4):
+    scores = torch.randn(size, generator=(g := generator(seed))) + shift
+    return {
+        "ood_score": scores,
+        "confidence": torch.randn(size, generator=g) - scores,
+        "label": torch.randint(classes, (size,), generator=g),
+    }
+
+
+def run_test(old, new):
+    test = DriftTest(old)
+    for rows in torch.arange(len(new["label"])).split(37):
+        test.add({name: values[rows] for name, values in new.items()})
+    return test
+
+
+def test_each_test_agrees_with_scipy():
+    old, new = figures(999, 0), figures(200, 1, shift=0.3)
+    found = run_test(old, new).p_values()
+    for name in ("ood_score", "confidence"):
+        assert found[name] == pytest.approx(stats.ks_2samp(old[name], new[name]).pvalue, rel=0.25)
+    table = [each["label"].bincount().tolist() for each in (old, new)]
+    assert found["classes"] == pytest.approx(stats.chi2_contingency(table).pvalue)
+    above = int((new["ood_score"] > old["ood_score"].kthvalue(950).values).sum())
+    assert found["unfamiliar_share"] == pytest.approx(stats.betabinom.sf(above - 1, 200, 50, 950))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "classes"), [(1000, 200, 10), (40, 200, 3), (300, 5, 100), (100, 3000, 30)]
+)
+def test_false_alarms_stay_under_the_level(old, new, classes):
+    splits = 400
+    alarms = 0
+    for seed in range(splits):
+        test = DriftTest(figures(old, 2 * seed, classes=classes))
+        test.add(figures(new, 2 * seed + 1, classes=classes))
+        alarms += test.p_value() < 0.05
+    assert alarms <= stats.binom.ppf(0.99, splits, 0.05)
+
+
+def test_tied_scores_raise_no_false_alarm():
+    old, new = ({**figures(500, seed), "ood_score": torch.zeros(500)} for seed in (0, 1))
+    old["confidence"], new["confidence"] = old["confidence"].round(), new["confidence"].round()
+    assert run_test(old, new).p_value() > 0.05
+
+
+def test_familiar_data_has_not_drifted(model):
+    x, y = BLOBS.data(400, 1)
+    result = uq.drift(model, x)
+    assert not result["drifted"] and result["p_value"] > 0.05 and "look like" in result["sentence"]
+    p = model.predict(x)
+    assert result["unfamiliar_share"] == pytest.approx(p.is_ood.float().mean().item())
+    assert result["estimated_accuracy"] == pytest.approx((p.label == y).float().mean().item(), abs=0.04)
+    assert json.loads(json.dumps(result, allow_nan=False)) == result
+
+
+def test_each_kind_of_change_is_found(model):
+    x, _ = BLOBS.data(200, 2)
+    junk = torch.cat([x[:170], 6 * torch.randn(30, 6, generator=generator(0))])
+    result = uq.drift(model, junk)
+    assert result["drifted"] and min(each["index"] for each in result["most_unfamiliar"]) >= 170
+    assert uq.drift(model, Blobs((0.55, 0.15, 0.15, 0.15)).data(200, 3)[0])["p_values"]["classes"] < 1e-4
+    x, y = Blobs(distance=1.8).data(600, 4)
+    result, accuracy = uq.drift(model, x), (model.predict(x).label == y).float().mean()
+    assert result["drifted"] and result["estimated_accuracy"] == pytest.approx(accuracy.item(), abs=0.07)
+
+
+def test_any_form_of_the_data_and_a_saved_model_give_one_result(model, tmp_path):
+    x, y = BLOBS.data(300, 5)
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(x)
+
+    expected = uq.drift(model, x)
+    uq.save(model, tmp_path / "m.safetensors")
+    loaded = uq.load(tmp_path / "m.safetensors", base=torch.nn.Linear(6, 4))
+    for data in (Stream(), (x, y), DataLoader(TensorDataset(x, y), 7, shuffle=True), list(x.split(11))):
+        found = uq.drift(loaded, data)
+        assert found["p_value"] == pytest.approx(expected["p_value"], rel=1e-3)
+        assert [each["index"] for each in found["most_unfamiliar"]] == [
+            e["index"] for e in expected["most_unfamiliar"]
+        ]
+
+
+@pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
+@pytest.mark.parametrize("problem", [Tags(), Scenes()], ids=["multilabel", "segmentation"])
+def test_other_tasks(problem):
+    model = uq.calibrate(problem.source(), problem.data(600, 0))
+    x, _ = problem.data(200, 1)
+    assert not uq.drift(model, x)["drifted"] and uq.drift(model, 2 * x + 1)["drifted"]
+
+
+def test_what_is_missing_is_explained():
+    x, _ = BLOBS.data(10, 0)
+    with pytest.raises(uq.UQError, match="Calibrate it"):
+        uq.drift(BLOBS.source(), x)
+    with pytest.raises(uq.UQError, match="converted model"):
+        uq.drift(torch.nn.Linear(6, 4), x)
+
+
+@pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
+def test_the_command(tmp_path, capsys):
+    model = uq.convert(filled(small_cnn()), "source", preprocessing={"input_size": 8})
+    uq.calibrate(model, image_folders(tmp_path / "val", count=40, side=8))
+    uq.save(model, file := tmp_path / "m.safetensors")
+    command = ["drift", file, "--arch", f"{networks.__file__}:small_cnn", "--fail-on-drift"]
+    status, out, _ = run(capsys, *command, image_folders(tmp_path / "today", count=10, side=8))
+    assert status == 0 and out.startswith("These 40 inputs look like")
+    (flat := tmp_path / "flat").mkdir()
+    for level in range(30):
+        Image.new("RGB", (8, 8), (8 * level, 0, 0)).save(flat / f"<b>{level}.png")
+    (flat / "broken.png").write_text("no image")
+    status, out, errors = run(capsys, *command, flat, "--json", "--report", page := tmp_path / "r.html")
+    assert status == 3 and json.loads(out)["examples"] == 30 and "broken.png" in errors
+    assert (
+        'class="verdict bad"' in page.read_text()
+        and "<b>2" not in page.read_text().split("unfamiliar inputs</h2>")[1]
+    )
+    assert page.read_text().count("data:image/png") > 12
+    assert run(capsys, *command[:-1], flat)[0] == 0
