@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import uqconvert as uq
 from uqconvert.data.images import find_images
-from uqconvert.files.sources import load_source
+from uqconvert.checkpoints.sources import load_source
 from uqconvert.inference.sampler import Request
 from uqconvert.tasks.prediction import Draws
 

@@ -19,7 +19,7 @@ from uqconvert import metrics
 from uqconvert.data.base import Data
 from uqconvert.evaluation.opening import open_for, open_unlabelled
 from uqconvert.evaluation.scoring import predictions_on
-from uqconvert.files.sources import load_source
+from uqconvert.checkpoints.sources import load_source
 from uqconvert.tasks.measures import Measures
 from uqconvert.tasks.tokens.entities import spans
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from uqconvert.errors import UQError
-from uqconvert.files.sources import build_named, is_converted, load_source
+from uqconvert.checkpoints.sources import build_named, is_converted, load_source
 
 FACTORY = """
 from torch import nn

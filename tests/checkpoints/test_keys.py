@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from uqconvert.files import keys
+from uqconvert.checkpoints import keys
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 # Wrapper attributes and layer names overlap on purpose.

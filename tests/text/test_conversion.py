@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import uqconvert as uq
-from uqconvert.files.sources import load_source
+from uqconvert.checkpoints.sources import load_source
 
 TEXTS = ["a good film", "the story was very dull and the film was a bad story", "fine"]
 # They need one input tensor, and BatchNorm.

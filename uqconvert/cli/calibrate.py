@@ -19,7 +19,7 @@ from uqconvert.cli.processes import is_first_process
 from uqconvert.conversion import convert
 from uqconvert.errors import UQError
 from uqconvert.files.saving import save
-from uqconvert.files.sources import is_converted
+from uqconvert.checkpoints.sources import is_converted
 from uqconvert.fitting import calibrating
 from uqconvert.fitting.guard import warn_if_near_chance
 from uqconvert.fitting.pipeline import Fitted

@@ -1,1 +1,1 @@
-"""Checkpoints in, safetensors out."""
+"""The one file that holds a converted model."""

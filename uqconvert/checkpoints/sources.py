@@ -9,17 +9,17 @@ from torch import nn
 
 from uqconvert.architectures import Architecture, data_config, describe_network, remember
 from uqconvert.errors import UQError
-from uqconvert.files import keys, pretrained
-from uqconvert.files.checkpoints import Checkpoint, read_checkpoint
-from uqconvert.files.factories import (
+from uqconvert.checkpoints import keys, pretrained
+from uqconvert.checkpoints.reading import Checkpoint, read_checkpoint
+from uqconvert.checkpoints.factories import (
     build_named,
     classes_in_main,
     did_you_mean,
     is_factory,
     named_architecture,
 )
-from uqconvert.files.formats import is_converted
-from uqconvert.files.identify import fit, identify, mismatch
+from uqconvert.checkpoints.formats import is_converted
+from uqconvert.checkpoints.identify import fit, identify, mismatch
 from uqconvert.libraries import timm_models, torchvision_models
 
 __all__ = ["LoadedModel", "build_named", "is_converted", "load_source"]

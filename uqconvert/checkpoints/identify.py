@@ -9,8 +9,8 @@ from torch import nn
 
 from uqconvert.architectures import Architecture
 from uqconvert.errors import UQError
-from uqconvert.files import keys
-from uqconvert.files.checkpoints import Checkpoint
+from uqconvert.checkpoints import keys
+from uqconvert.checkpoints.reading import Checkpoint
 from uqconvert.libraries import timm_models, torchvision_models
 from uqconvert.libraries.skeleton import AbandonedError, shapes_of, stop_unless_like
 

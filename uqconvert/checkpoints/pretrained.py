@@ -13,7 +13,7 @@ from torchvision import models
 
 from uqconvert.architectures import describe_network, remember
 from uqconvert.errors import UQError, brief
-from uqconvert.files.keys import some
+from uqconvert.checkpoints.keys import some
 from uqconvert.libraries import transformers_models
 from uqconvert.libraries.purposes import refuse_unsupported
 from uqconvert.messages import warn

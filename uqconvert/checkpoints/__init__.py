@@ -1,0 +1,1 @@
+"""From a file or a published name to a network with its weights."""
