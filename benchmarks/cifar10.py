@@ -18,10 +18,10 @@ from common import Results, median_seconds
 from torch import nn
 
 import uqconvert as uq
+from uqconvert.checkpoints.sources import load_source
 from uqconvert.evaluation.opening import open_for, open_unlabelled
 from uqconvert.evaluation.scoring import measure
 from uqconvert.evaluation.separation import separation
-from uqconvert.checkpoints.sources import load_source
 from uqconvert.fitting.calibrating import calibrate_task
 
 PREPROCESSING = {"input_size": 32, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

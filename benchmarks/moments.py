@@ -16,8 +16,8 @@ from common import median_seconds, print_table
 from torch import Tensor, nn
 
 import uqconvert as uq
-from uqconvert.data.images import find_images
 from uqconvert.checkpoints.sources import load_source
+from uqconvert.data.images import find_images
 from uqconvert.inference.sampler import Request
 from uqconvert.tasks.prediction import Draws
 

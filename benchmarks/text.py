@@ -16,10 +16,10 @@ from common import Results, print_table
 
 import uqconvert as uq
 from uqconvert import metrics
+from uqconvert.checkpoints.sources import load_source
 from uqconvert.data.base import Data
 from uqconvert.evaluation.opening import open_for, open_unlabelled
 from uqconvert.evaluation.scoring import predictions_on
-from uqconvert.checkpoints.sources import load_source
 from uqconvert.tasks.measures import Measures
 from uqconvert.tasks.tokens.entities import spans
 

@@ -20,6 +20,7 @@ class Case:
 
 
 CASES = {
+    "lora-ensemble": Case("lora-ensemble", {"members": 2}, fitted_at_start=False),
     "abnn": Case("abnn"),
     "abnn-element": Case("abnn", {"noise": "element", "train": "all"}),
     "mc-dropout": Case("mc-dropout"),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from uqconvert.architectures import data_config, describe_network, known_class_names
+from uqconvert.architectures import data_config, describe_network, known_class_names, remember
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing, resolve_preprocessing
 from uqconvert.data.targets import Masks
@@ -76,13 +76,15 @@ def convert(
         if isinstance(method, CompositeMethod) and (composition := method.gather(sources, convert_part)):
             if task not in (None, own := composition.parts[0].task.name):
                 raise UQError(f"The converted model is for {own}, not {task}.", "Leave the task out.")
-            return _composed(method, composition, example_input)
+            return _composed(composition.method or method, composition, example_input)
         if len(sources) != 1 or isinstance(sources[0], UncertainModel):
             raise UQError(
                 f"{method.name} converts one network that has not been converted.",
                 "Pass the source; or use ensemble, which joins several.",
             )
         source = with_head(unwrapped(sources[0]), task, num_classes)
+        if source is not unwrapped(sources[0]):
+            remember(source, data=data_config(unwrapped(sources[0])))
         copy, example, resolved = _copy_and_example(source, example_input, preprocessing, tokenizer, text)
         likelihood = task_class(task or "classification")(**task_options)
         settle_frozen(copy, method.train_frozen)
@@ -167,7 +169,7 @@ def build_sampler(method: Method, setup: Setup) -> Sampler:
 def _composed(method: CompositeMethod, composition: Composition, example_input: Any) -> UncertainModel:
     first, parts = composition.parts[0], composition.parts
     plan = replace(composition.plan, method=method.name, ending=first.plan.ending)
-    if not method.views and any(part.method.views for part in parts):
+    if method.shares_views and not method.views and any(part.method.views for part in parts):
         method = replace(method, views=True)
         plan = replace(plan, notes=(*plan.notes, "A model that it is made of uses views, so all of it does."))
     sampler, fit = (

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from uqconvert.errors import UQError
 from uqconvert.checkpoints.sources import build_named, is_converted, load_source
+from uqconvert.errors import UQError
 
 FACTORY = """
 from torch import nn

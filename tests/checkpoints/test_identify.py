@@ -7,11 +7,11 @@ import torch
 from torchvision import models
 
 from uqconvert.architectures import Architecture, data_config, describe_network, known_class_names
-from uqconvert.errors import UQError
-from uqconvert.checkpoints.reading import Checkpoint, Weights
 from uqconvert.checkpoints.hints import find_hints
 from uqconvert.checkpoints.identify import identify
+from uqconvert.checkpoints.reading import Checkpoint, Weights
 from uqconvert.checkpoints.sources import load_source
+from uqconvert.errors import UQError
 
 
 def identified(make, file_name, *, without=None, lists_layers=True, **hints):

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from uqconvert.architectures import Architecture, data_config, describe_network, known_class_names
-from uqconvert.errors import UQError
 from uqconvert.checkpoints.sources import load_source
+from uqconvert.errors import UQError
 from uqconvert.libraries.transformers_models import processor_data_config
 
 

@@ -133,14 +133,16 @@ def test_missed_pixels_are_counted_over_images(per_class):
 
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
 @pytest.mark.parametrize(
-    ("problem", "tolerance"), [(Scenes(), 0.2), (Tags(), None)], ids=["segmentation", "multilabel"]
+    ("problem", "tolerance", "rate"),
+    [(Scenes(), 0.2, 0.3), (Tags(), None, 0.42)],
+    ids=["segmentation", "multilabel"],
 )
-def test_whole_maps_and_sets_of_labels_are_accepted_or_deferred(problem, tolerance):
-    ((p, y),) = over_splits(problem, 1500, 1, max_error=0.38, tolerance=tolerance)
+def test_whole_maps_and_sets_of_labels_are_accepted_or_deferred(problem, tolerance, rate):
+    ((p, y),) = over_splits(problem, 1500, 1, max_error=rate, tolerance=tolerance)
     wrong = ((p.label != y) & (y != 255)).flatten(1).sum(1) > (tolerance or 0) * (y != 255).flatten(1).sum(1)
     assert (
         0.1 < p.accepted.float().mean() < 0.9
-        and wrong[p.accepted].float().mean() < 0.38 < wrong.float().mean()
+        and wrong[p.accepted].float().mean() < rate < wrong.float().mean()
     )
 
 

@@ -8,9 +8,9 @@ import timm
 from torch import nn
 
 from uqconvert.architectures import Architecture
-from uqconvert.errors import UQError
 from uqconvert.checkpoints import keys
 from uqconvert.checkpoints.reading import Checkpoint
+from uqconvert.errors import UQError
 from uqconvert.libraries import timm_models, torchvision_models
 from uqconvert.libraries.skeleton import AbandonedError, shapes_of, stop_unless_like
 

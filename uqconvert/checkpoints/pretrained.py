@@ -12,8 +12,8 @@ from torch import nn
 from torchvision import models
 
 from uqconvert.architectures import describe_network, remember
-from uqconvert.errors import UQError, brief
 from uqconvert.checkpoints.keys import some
+from uqconvert.errors import UQError, brief
 from uqconvert.libraries import transformers_models
 from uqconvert.libraries.purposes import refuse_unsupported
 from uqconvert.messages import warn

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from uqconvert.errors import UQError
 from uqconvert.checkpoints import formats
 from uqconvert.checkpoints.hints import Hints, find_hints
 from uqconvert.checkpoints.keys import is_bookkeeping, plain, some
+from uqconvert.errors import UQError
 
 _USUAL_NAMES = re.compile(
     r"(model_|net_|ema_)?(state_?dict|state)(_ema)?|model|net(work)?|module|weights|params"

@@ -8,9 +8,7 @@ from typing import Any
 from torch import nn
 
 from uqconvert.architectures import Architecture, data_config, describe_network, remember
-from uqconvert.errors import UQError
 from uqconvert.checkpoints import keys, pretrained
-from uqconvert.checkpoints.reading import Checkpoint, read_checkpoint
 from uqconvert.checkpoints.factories import (
     build_named,
     classes_in_main,
@@ -20,6 +18,8 @@ from uqconvert.checkpoints.factories import (
 )
 from uqconvert.checkpoints.formats import is_converted
 from uqconvert.checkpoints.identify import fit, identify, mismatch
+from uqconvert.checkpoints.reading import Checkpoint, read_checkpoint
+from uqconvert.errors import UQError
 from uqconvert.libraries import timm_models, torchvision_models
 
 __all__ = ["LoadedModel", "build_named", "is_converted", "load_source"]

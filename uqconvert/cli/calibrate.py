@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from uqconvert.checkpoints.sources import is_converted
 from uqconvert.cli import flags as shared
 from uqconvert.cli.convert import print_fit
 from uqconvert.cli.flags import SourceFlags, given, parameters_for, with_flags
@@ -19,7 +20,6 @@ from uqconvert.cli.processes import is_first_process
 from uqconvert.conversion import convert
 from uqconvert.errors import UQError
 from uqconvert.files.saving import save
-from uqconvert.checkpoints.sources import is_converted
 from uqconvert.fitting import calibrating
 from uqconvert.fitting.guard import warn_if_near_chance
 from uqconvert.fitting.pipeline import Fitted
@@ -78,6 +78,10 @@ def calibrate(
         typer.Option("--views", help="Average a checkpoint over flipped and shifted views of each image."),
     ] = False,
     samples: shared.Samples = None,
+    mean_draws: Annotated[
+        float | None,
+        typer.Option(help="Stop after two draws on easy inputs, so that this many are the mean."),
+    ] = None,
     arch: shared.Arch = None,
     output: shared.Output = None,
     device: shared.Device = "auto",
@@ -119,6 +123,7 @@ def calibrate(
         tolerance=tolerance,
         per_class=per_class,
         max_missed=max_missed,
+        mean_draws=mean_draws,
         outliers=outliers,
         samples=samples,
         progress=True,

@@ -32,6 +32,9 @@ def compare(
     method: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Try only this method. Repeat it for several.")
     ] = None,
+    partner: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The partner for duo. Default: its own choice.")
+    ] = None,
     views: Annotated[bool, typer.Option(help="Also try flipped and shifted views of images.")] = True,
     finetune: Annotated[
         int | None, typer.Option(metavar="EPOCHS", help="Default: each method's own.")
@@ -63,6 +66,7 @@ def compare(
         budget=budget,
         max_cost=max_cost,
         methods=method or comparison.ORDER,
+        partner=partner,
         views=views,
         epochs=finetune,
         augment=augment_setting(augment),

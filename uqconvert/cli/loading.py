@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 
 from uqconvert.atomic import check_writable
+from uqconvert.checkpoints.factories import is_factory
+from uqconvert.checkpoints.sources import LoadedModel, build_named, is_converted, load_source
 from uqconvert.cli.flags import SourceFlags
 from uqconvert.data.files import table_preprocessing
 from uqconvert.data.preprocessing import TextPreprocessing
 from uqconvert.data.sources import read_class_names
 from uqconvert.errors import UQError
-from uqconvert.checkpoints.factories import is_factory
 from uqconvert.files.saving import check_replaceable, load
-from uqconvert.checkpoints.sources import LoadedModel, build_named, is_converted, load_source
 from uqconvert.hardware import resolve_device
 from uqconvert.libraries.purposes import reads_text
 from uqconvert.messages import note

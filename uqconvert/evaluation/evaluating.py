@@ -55,6 +55,9 @@ def evaluate(
         found |= {"source": before.scores(), "difference": own.minus(before)}
     if not model.has_epistemic:
         found |= {key: found[key].without_epistemic() for key in found.keys() & {"model", "source"}}
+    if (partner := model.partner_model()) is not None:
+        alone = score(partner, test, others, anomalies, None, precision, "Scoring the partner" * progress)
+        found["partner"] = alone.scores().without_epistemic()
     return Evaluation(
         architecture=model.origin.architecture.describe(),
         data=name_of_data(data),
@@ -86,7 +89,8 @@ def score_rows(model: Predictor[Sampler], data: Data, show_progress: bool = Fals
     if model.calibration is not None:
         tasks[f"{model.title} + {model.task.calibration}"] = model.task
     measured = measure(model, data, list(tasks.values()), title=f"Scoring {model.title}" * show_progress)
-    return {
+    partner = model.partner_model()
+    return ({} if partner is None else score_rows(partner, data)) | {
         row: each.summary() if model.has_epistemic else without_epistemic(each.summary(), math.nan)
         for row, each in zip(tasks, measured, strict=True)
     }

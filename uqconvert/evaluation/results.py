@@ -214,6 +214,7 @@ class Evaluation(Described):
     decisions: Decisions = Decisions()
     model: Scores
     source: Scores | None = None
+    partner: Scores | None = None
     difference: Difference | None = None
 
     @property
@@ -223,9 +224,8 @@ class Evaluation(Described):
     @property
     def rows(self) -> list[Scores]:
         own = self.model.model_copy(update={"name": self.subject, "views": self.views})
-        if self.source is None or self.subject == "source":
-            return [own]
-        return [self.source.model_copy(update={"name": "source"}), own]
+        others = {"source": None if self.subject == "source" else self.source, "partner alone": self.partner}
+        return [*(each.model_copy(update={"name": name}) for name, each in others.items() if each), own]
 
 
 class Ranking(Described):

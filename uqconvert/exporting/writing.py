@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -22,7 +23,6 @@ from uqconvert.exporting.capturing import DECISIONS, captured, named_outputs, po
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.rewriting import first_weight
 from uqconvert.inference.mismatch import on_device
-from uqconvert.inference.sampler import Request
 from uqconvert.messages import note, warn
 from uqconvert.model import UncertainModel
 from uqconvert.version import __version__
@@ -61,6 +61,12 @@ def export(
         raise UQError("Only a converted model can be exported.", "Pass what uq.convert or uq.load returns.")
     model.require_spread()
     model = portable_copy(model)
+    if (calibration := model.calibration) is not None and calibration.settled_below is not None:
+        model.update(calibration=replace(calibration, settled_below=None))
+        warn(
+            f"An export gives every input all {model.count(samples)} draws, and the bounds were fitted with mean_draws, "
+            "so their guarantees do not carry over to it. For those, calibrate without mean_draws before exporting."
+        )
     example = on_device(model.probe_inputs() if example_input is None else example_input, first_weight(model))
     if not example.batch_size:
         raise UQError("example_input is an empty batch.", "Pass at least one input.")
@@ -96,7 +102,7 @@ def _write(
     model: UncertainModel, path: Path, names: list[str], samples: int | None, seed: int, axes: OpenAxes
 ) -> None:
     with _explaining():
-        program = captured(model, axes, Request(samples, int(seed)), names)
+        program = captured(model, axes, model.request(samples, seed), names)
     metadata = json.dumps(_metadata(model, samples, seed))
     with replacing(path) as temporary:
         if path.suffix.lower() == ".onnx":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uqconvert.architectures import Architecture
 from uqconvert.errors import UQError, brief
-from uqconvert.files.migrations import with_edit_kinds
+from uqconvert.files.migrations import with_earlier_defaults, with_edit_kinds
 from uqconvert.graph.plan import Plan
 from uqconvert.inference.fingerprint import checksum
 from uqconvert.inference.probe import Probe
@@ -203,8 +203,9 @@ def _from_json(raw: Any, tensors: Mapping[str, Tensor], place: str, version: int
     read = _ModelJson.model_validate(raw)
     assets = {name: tensor.numpy().tobytes() for name, tensor in under(place + _ASSETS, tensors).items()}
     output = None if read.source_output is None else _tensor(read.source_output)
+    name, options = read.method.name, read.method.options
     return Manifest(
-        method_class(read.method.name)(**read.method.options),
+        method_class(name)(**(with_earlier_defaults(name, options) if version == 1 else options)),
         with_edit_kinds(read.plan) if version == 1 else read.plan,
         Origin(Architecture.from_dict(read.architecture), read.probe, output, read.returns_structure),
         State.from_json(raw, assets, under(place + _CALIBRATION, tensors)),

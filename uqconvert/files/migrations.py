@@ -1,6 +1,7 @@
 """Read the files of earlier formats."""
 
 from dataclasses import replace
+from typing import Any
 
 from uqconvert.graph.plan import Plan
 
@@ -19,3 +20,8 @@ _KINDS = {
 
 def with_edit_kinds(plan: Plan) -> Plan:
     return replace(plan, edits=tuple(replace(edit, kind=_KINDS.get(edit.action, "")) for edit in plan.edits))
+
+
+def with_earlier_defaults(method: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 gave all the members of a joined ensemble the first one's crop."""
+    return {"own_crops": False} | options if method == "ensemble" else options

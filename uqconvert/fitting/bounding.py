@@ -87,7 +87,8 @@ def fit_bounds(
     reference = dict(reference_from(scores.figures))
     if flag is not None:
         reference["is_ood"] = reference["ood_score"] > bound
-    return Calibration(task, thresholds, flag, rule, reference)
+    calibration = Calibration(task, thresholds, flag, rule, reference)
+    return replace(calibration, views=request.views, settled_below=request.settled_below)
 
 
 @dataclass

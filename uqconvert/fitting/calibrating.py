@@ -1,17 +1,21 @@
 """`calibrate`: fit the amount of noise, the temperature and the rules for decisions on validation data."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from uqconvert.data.finite import NotFinite
 from uqconvert.data.sources import Data
 from uqconvert.decisions.detectors import detector_named
+from uqconvert.decisions.thresholds import Thresholds
 from uqconvert.errors import UQError
+from uqconvert.evaluation.choosing_views import choose_views
 from uqconvert.evaluation.opening import Columns, open_for, open_unlabelled, require_labels
 from uqconvert.evaluation.tuning import hold_draws, with_chosen_spread
 from uqconvert.fitting.bounding import fit_bounds
 from uqconvert.fitting.detecting import fit_flag
 from uqconvert.fitting.guard import warn_if_worse
+from uqconvert.fitting.mean_draws import check_mean_draws, settling_bound
 from uqconvert.fitting.overlap import warn_if_shared, warn_if_trained_on
 from uqconvert.fitting.promises import Promises
 from uqconvert.fitting.schema import learn_schema
@@ -19,8 +23,10 @@ from uqconvert.fitting.transaction import transaction
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Request, Sampler
 from uqconvert.inference.state import Calibration
+from uqconvert.inference.view import View
 from uqconvert.messages import note, warn
 from uqconvert.model import UncertainModel
+from uqconvert.options import check_range
 from uqconvert.tasks.prediction import LabelledDraws
 
 
@@ -37,6 +43,7 @@ def calibrate(
     tolerance: float | None = None,
     per_class: bool = False,
     max_missed: float | None = None,
+    mean_draws: float | None = None,
     outliers: Any = None,
     target: Columns = (),
     samples: int | None = None,
@@ -55,6 +62,7 @@ def calibrate(
       wrong if it is off by more than `tolerance`, and in segmentation if more than that share of its pixels are.
 
     `target` names a table's target columns. `samples` is the number of draws that predictions will use.
+    With `mean_draws`, an input that two draws settle gets no more, so that this many are the mean. `progress` shows bars.
 
         model = uq.calibrate(uq.convert(net, "source"), "val/", train="train/", max_error=0.03)
     """
@@ -67,7 +75,8 @@ def calibrate(
         per_class=per_class,
         max_missed=max_missed,
     )
-    request = Request(samples)
+    if samples is not None:
+        check_range("samples", samples, at_least=1)
     _check_flag(detector, false_alarm, train, outliers)
     with transaction(model, "calibrated"):
         model.update(calibration=None)
@@ -76,12 +85,15 @@ def calibrate(
         familiar = None if train is None else _open_familiar(model, train)
         unfamiliar = None if outliers is None else open_unlabelled(model, outliers, "outliers")
         model.require_fitted()
+        if mean_draws is not None:
+            check_mean_draws(model, mean_draws, samples)
         warn_if_trained_on(model, data)
         if familiar is not None:
             warn_if_shared(familiar, data)
         tuning, unseen = _split(data, promises)
         model.method.tune(model, tuning)
-        held = calibrate_task(model, tuning, samples)
+        held = calibrate_task(model, tuning, samples, mean_draws)
+        request = replace(model.request(samples), noise=True)
         if not model.deterministic:
             warn_if_worse(model, tuning, unseen=True, held=held)
         if unseen is not None:
@@ -136,10 +148,26 @@ def _split(data: Data, promises: Promises) -> tuple[Data, Data | None]:
     return data, None
 
 
-def calibrate_task(model: Predictor[Sampler], val: Data, samples: int | None = None) -> list[LabelledDraws]:
-    """The spread and the temperature or fitted noise, with no bounds. Returns the draws that they were fitted on."""
-    task, held = model.state.task, hold_draws(model, val, samples=samples)
+def calibrate_task(
+    model: Predictor[Sampler],
+    val: Data,
+    samples: int | None = None,
+    mean_draws: float | None = None,
+    views: tuple[View, ...] | None = None,
+) -> list[LabelledDraws]:
+    """The views (unless they are given), the rule for `mean_draws`, the spread, and the temperature or fitted noise.
+
+    It sets no bounds, and returns the draws that it fitted on.
+    """
+    task = model.state.task
+    views = (views or choose_views(model, val, samples)) if model.views else None
+    calibration = Calibration(task, views=views)
+    if mean_draws is not None:
+        bound = settling_bound(model, val, mean_draws, Request(samples, views=views))
+        calibration = replace(calibration, thresholds=Thresholds(samples=samples), settled_below=bound)
+    model.update(calibration=calibration)
+    held = hold_draws(model, val, samples=samples)
     if isinstance(model, UncertainModel) and not (model.deterministic or model.method.sets_own_noise):
         task = with_chosen_spread(task, held)
-    model.update(calibration=Calibration(task.calibrated(held)))
+    model.update(calibration=replace(calibration, task=task.calibrated(held)))
     return held

@@ -72,7 +72,7 @@ def feature_sites(model: Predictor[Sampler]) -> tuple[tuple[FeatureSite, ...], F
     with model.evaluating():
         found = survey(net, model.probe_inputs())
     sites, shapes = (
-        choose_features(found),
+        choose_features(found) + model.sampler.partner_features(),
         {site.path: site.input_shape or () for site in found.sites if site.call is None},
     )
     head = next((site for site in sites if site.name == HEAD), None)

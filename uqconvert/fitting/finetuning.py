@@ -100,6 +100,8 @@ def finetune(
             data = given or _synthetic_data(model, recipe, seed, progress)
             if given is None:
                 recipe = replace(recipe, batch_size=_SYNTHETIC_BATCH, adapts_statistics=False)
+            if epochs is None and recipe.fewest_steps and (steps := data.batch_count(recipe.batch_size)):
+                recipe = replace(recipe, epochs=max(recipe.epochs, math.ceil(recipe.fewest_steps / steps)))
             identity = _identity(model, data, recipe, seed, patience, precision) if checkpoint else ""
             has_new_head = model.fitted.untrained_head or model.task.fewest_epochs > 0
             run = Run(
@@ -179,7 +181,7 @@ def _summary(model: UncertainModel, train: Data | None, val: Data | None) -> Tra
 
 def _recipe(model: UncertainModel, **settings: Any) -> Recipe:
     default = model.method.recipe_for(model)
-    recipe = replace(default, epochs=max(default.epochs, model.task.fewest_epochs, 1))
+    recipe = replace(default, epochs=max(default.epochs, model.task.fewest_epochs, int(default.trains)))
     if settings["optimizer"] not in (None, "sgd", "adam"):
         raise UQError(f"There is no optimizer '{settings['optimizer']}'.", "Use sgd or adam.")
     if settings["augment"] not in (None, True, False, "strong"):

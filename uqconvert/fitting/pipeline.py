@@ -16,6 +16,7 @@ from uqconvert.fitting.overlap import warn_if_trained_on
 from uqconvert.fitting.schema import learn_schema
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.trunk_cache import keeping_trunks
 from uqconvert.messages import note
 from uqconvert.model import UncertainModel
 
@@ -30,6 +31,7 @@ class Fitted:
     source: Predictor[Sampler] | None
 
 
+@keeping_trunks()
 def fit(
     model: UncertainModel,
     train: Any,
@@ -56,7 +58,7 @@ def fit(
     # With no data, only the fine-tune has inputs to check the result on.
     with nullcontext() if original is not None and train is None and val is None else unguarded():
         if learns or train is not None:
-            finetune(model, train, length, val if learns else None, seed=seed, **training)
+            finetune(model, train, epochs if length else 0, val if learns else None, seed=seed, **training)
         if not learns and train is not None and epochs is None:
             note(f"{model.method.name} needs no training, so none is done. Pass --finetune EPOCHS for some.")
         held = None

@@ -6,6 +6,7 @@ from copy import copy
 
 from uqconvert.errors import UQError
 from uqconvert.inference.mismatch import explaining_batches
+from uqconvert.inference.trunk_cache import keeping_trunks
 from uqconvert.inference.weights import clear_caches
 from uqconvert.model import UncertainModel
 
@@ -16,7 +17,7 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 def transaction(model: UncertainModel, purpose: str) -> Iterator[None]:
     """If the block fails, every module gets back its attributes and its tensors, whatever changed them.
 
-    Other threads wait, so they see the model as it was before or as it is after.
+    Other threads wait, so they see the model as it was before or as it is after. Within it, a trunk runs once on an example.
     """
     if not isinstance(model, UncertainModel):
         raise UQError(
@@ -30,7 +31,7 @@ def transaction(model: UncertainModel, purpose: str) -> Iterator[None]:
             (t, t.device, t.detach().to("cpu", copy=True)) for t in (*model.parameters(), *model.buffers())
         ]
         try:
-            with explaining_batches(model):
+            with explaining_batches(model), keeping_trunks():
                 yield
         except BaseException:
             for tensor, device, value in tensors:

@@ -13,6 +13,8 @@ from uqconvert.graph.survey import Site, Survey
 
 # The names of features. The earlier stages are "stage1", "stage2" and so on.
 HEAD, LATE, STAGE, INPUT = "head", "late", "stage", "input"
+# What enters the head of a duo's second network.
+PARTNER = "partner"
 
 # A covariance costs the square of a feature's width in memory, and the cube in time.
 _WIDEST, _WIDEST_STAGE = 4096, 1024

@@ -57,6 +57,20 @@ def recording(features: Features | None, net: nn.Module, tapped: Collection[str]
         yield
 
 
+@contextmanager
+def recording_nothing() -> Iterator[None]:
+    """For a pass on other inputs than the batch's."""
+    token = _recording.set(None)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def is_recording() -> bool:
+    return _recording.get() is not None
+
+
 def _hook(path: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
     record(path, next(iter(args or kwargs.values())))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -20,6 +21,7 @@ from uqconvert.graph.rewriting import first_weight
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.deciding import decided, features_for, finite_rows
+from uqconvert.inference.early_stopping import draws_as_needed
 from uqconvert.inference.given_source import like_the_source
 from uqconvert.inference.mismatch import beside, explaining, noted, on_device, require_same_outputs
 from uqconvert.inference.probe import digest
@@ -61,7 +63,7 @@ class Predictor(Stateful[S_co]):
 
     @property
     def deterministic(self) -> bool:
-        return isinstance(self.sampler, NoiselessSampler)
+        return self.sampler.deterministic
 
     def with_views(self, views: bool) -> Self:
         """An uncalibrated model on the same sampler."""
@@ -73,6 +75,10 @@ class Predictor(Stateful[S_co]):
     @property
     def _drawer(self) -> Sampler | Views:
         return Views(self.sampler) if self.views else self.sampler
+
+    def count(self, samples: int | None = None) -> int:
+        """How many draws a prediction with `samples` combines."""
+        return self._drawer.count(samples)
 
     def _options(self) -> str:
         return self.title
@@ -129,7 +135,17 @@ class Predictor(Stateful[S_co]):
             _without_noise.reset(token)
 
     def request(self, samples: int | None = None, seed: int = 0, **choices: Any) -> Request:
-        return Request(samples, int(seed), noise=self not in _without_noise.get(), **choices)
+        """With the draws that the calibration was fitted on, as far as `samples` allows."""
+        request = Request(samples, int(seed), noise=self not in _without_noise.get(), **choices)
+        if (stored := self._state.calibration) is None or (stored.views, stored.settled_below) == (
+            None,
+            None,
+        ):
+            return request
+        if self.calibration is None:
+            return request
+        same = self.count(samples) == self.count(stored.thresholds.samples)
+        return replace(request, views=stored.views, settled_below=stored.settled_below if same else None)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """For code that calls the sampler itself."""
@@ -215,7 +231,9 @@ class Predictor(Stateful[S_co]):
             features = features_for(calibration.flag.settings, inputs, maps)
         request = request if features is None else replace(request, features=features)
         draws = joined(self.unchecked_draws(inputs, request)) if exporting else self.draws(inputs, request)
-        prediction = calibration.task.likelihood.combine(draws)
+        first = next(draws)
+        prediction = calibration.task.likelihood.combine(chain([first], draws))
+        prediction = prediction if first.taken is None else replace(prediction, draws=first.taken)
         return (
             decided(calibration, prediction, features.values if features else {}, inputs, maps)
             if decides
@@ -305,11 +323,18 @@ class Predictor(Stateful[S_co]):
             self.require_spread()
 
     def unchecked_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        if request.settled_below is None:
+            yield from self._masked_draws(inputs, request)
+        else:
+            count = self.count(request.samples)
+            yield from draws_as_needed(self._masked_draws, inputs, request, count, self._state.task)
+        if request.pending_features:
+            self.sampler.centre_and_features(inputs, request.plain, request.features)
+
+    def _masked_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         mask = self.mask(inputs)
         for chunk in self._drawer.draws(inputs, request):
             yield chunk if mask is None else replace(chunk, mask=mask)
-        if request.pending_features:
-            self.sampler.centre_and_features(inputs, request.plain, request.features)
 
     def require_fitted(self) -> None:
         if not self.sampler.is_fitted():
@@ -419,6 +444,13 @@ class Predictor(Stateful[S_co]):
             return None
         state = State(self._state.task.for_source(), self.schema)
         return Predictor(NoiselessSampler(net), replace(self.plan, method="source"), self.origin, state)
+
+    def partner_model(self) -> "Predictor[Sampler] | None":
+        """A duo's second network on its own, at its own temperature."""
+        if (sampler := self.sampler.partner()) is None:
+            return None
+        state = State(self._state.task, self.schema)
+        return Predictor(sampler, replace(self.plan, method="partner alone"), self.origin, state)
 
 
 class _PointEstimate(nn.Module):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from uqconvert.graph.layers import kind_of
 from uqconvert.graph.rewriting import Slot, substituted
 from uqconvert.graph.tracing import Trace, trace
 from uqconvert.inference import passes
-from uqconvert.inference.features import add_taps
+from uqconvert.inference.features import add_taps, recording_nothing
 from uqconvert.inference.fused import FusedConv
 from uqconvert.inference.partition import random_nodes, writes_noise_in_place
+from uqconvert.inference.trunk_cache import active_cache, split_trunk
 
 Values = list[tuple[nn.Module, str, Any]]
 
@@ -46,7 +48,7 @@ class Program:
         self.channels_last = fuse and any(isinstance(module, nn.Conv2d) for module in net.modules())
         heads = passes.full_precision_heads(traced)
         calls = heads | (_optimise(traced, random, heads, training) if fuse else {})
-        self._split(traced, random, calls)
+        self._split(traced, random, calls, example, training)
         self.varied = {module for module, _ in slots}
         steps = [
             step for module in calls.values() for step in module.modules() if isinstance(step, FusedConv)
@@ -69,7 +71,14 @@ class Program:
         heavy = any(kind_of(m) == "conv" or isinstance(m, nn.MultiheadAttention) for m in called)
         self.batches_draws = not (attends or heavy or traced.opaque or overwrites)
 
-    def _split(self, traced: Trace, random: set[fx.Node], calls: dict[fx.Node, nn.Module]) -> None:
+    def _split(
+        self,
+        traced: Trace,
+        random: set[fx.Node],
+        calls: dict[fx.Node, nn.Module],
+        example: Inputs,
+        training: bool,
+    ) -> None:
         *nodes, output = traced.graph.nodes
         inputs = [node for node in nodes if node.op == "placeholder"]
         shared = [
@@ -77,6 +86,8 @@ class Program:
         ]
         trunk = [node for node in nodes if node not in random and node.op != "placeholder"]
         self._trunk = executable(traced, trunk, inputs, tuple(shared), calls)
+        tensors = [tensor.clone() for tensor in example.tensors()]
+        self._split_trunk = cache(partial(split_trunk, traced, trunk, shared, calls, tensors, training))
         self._tail = executable(
             traced, [node for node in nodes if node in random], shared, output.args[0], calls
         )
@@ -88,7 +99,11 @@ class Program:
         tensors = [t.clone() if self._writes_to_input else t for t in inputs.tensors()]
         if self.channels_last:
             tensors = [t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t for t in tensors]
-        return self._trunk(*tensors)
+        if (kept := active_cache()) is None or self._writes_to_input or any(t.requires_grad for t in tensors):
+            return self._trunk(*tensors)
+        with recording_nothing():
+            split = self._split_trunk()
+        return self._trunk(*tensors) if split is None else split(tensors, kept)
 
     def tail(self, shared: tuple[Any, ...]) -> Tensor:
         if self._writes_to_input:

@@ -303,12 +303,14 @@ class DrawPlan:
     seed: int | None
     per_input: bool = False
     recurs: bool = False
-    only: int | None = None
+    only: int | range | None = None
     blocks: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def indices(self) -> range:
-        return range(self.count) if self.only is None else range(self.count)[self.only % self.count :][:1]
+        if isinstance(self.only, int):
+            return range(self.count)[self.only % self.count :][:1]
+        return range(self.count) if self.only is None else range(self.count)[self.only.start : self.only.stop]
 
     @property
     def key(self) -> Hashable:

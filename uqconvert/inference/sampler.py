@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.errors import UQError
+from uqconvert.graph.features import FeatureSite
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import updates_statistics
 from uqconvert.inference.features import Features
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.runner import DrawPlan, Runner
+from uqconvert.inference.view import View
 from uqconvert.options import check_range
 from uqconvert.tasks.prediction import Draws
 
@@ -31,12 +33,15 @@ class Request:
     seed: int = 0
     per_input: bool = False
     plain: bool = False
-    # Only this one of the draws. A sampler that gets all of them from one pass gives them all.
-    only: int | None = None
+    # Only this one of the draws, or these. A sampler that gets all of them from one pass gives them all.
+    only: int | range | None = None
     noise: bool = True
     # The modules keep their own modes, as a training step needs. Otherwise all are in eval mode.
     training: bool = False
     features: Features | None = None
+    # From a calibration: the views that it chose, and the uncertainty up to which an input gets no more draws.
+    views: tuple[View, ...] | None = None
+    settled_below: float | None = None
 
     def __post_init__(self) -> None:
         if self.samples is not None:
@@ -56,6 +61,8 @@ class Criterion(Protocol):
 
 class Sampler(nn.Module, ABC):
     members: int = 1
+    # Whether it has one draw, which is its centre.
+    deterministic: bool = False
     # How many calls of `loss` it takes for every member to train.
     steps_per_round: int = 1
     # In train mode these norms use and track batch statistics, unless frozen. All others never do.
@@ -109,6 +116,14 @@ class Sampler(nn.Module, ABC):
     def feature_net(self) -> nn.Module | None:
         """The network whose layers the paths of features name."""
         return self.parts()[0].sampler.feature_net() if self.parts() else None
+
+    def partner(self) -> "Sampler | None":
+        """A second network on its own, behind this sampler's inputs, to be scored beside it."""
+        return None
+
+    def partner_features(self) -> tuple[FeatureSite, ...]:
+        """Features that it can record beside those of `feature_net`."""
+        return ()
 
     def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
         """`centre`, from a pass that also fills in `features`."""
@@ -253,6 +268,8 @@ class NetworkSampler(Sampler):
 
 class NoiselessSampler(NetworkSampler):
     """A network as it is. Any noise layers that it has stay off."""
+
+    deterministic = True
 
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         yield Draws(self.centre_and_features(inputs, request.plain, request.pending_features)[None])

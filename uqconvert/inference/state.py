@@ -1,7 +1,7 @@
 """All that a model knows besides its weights, as frozen values that are replaced whole."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -15,6 +15,7 @@ from uqconvert.decisions.flag import Flag, FlagSettings
 from uqconvert.decisions.reference import Reference
 from uqconvert.decisions.thresholds import Thresholds
 from uqconvert.inference.probe import Probe
+from uqconvert.inference.view import View
 from uqconvert.tasks import Task, task_class
 
 
@@ -57,6 +58,9 @@ class Calibration:
     acceptance: AcceptRule | None = None
     reference: Reference = field(default_factory=dict, compare=False)
     checksum: str = ""
+    # The draws that all the above were fitted on. `Request` says what they mean.
+    views: tuple[View, ...] | None = None
+    settled_below: float | None = None
 
     @property
     def decides(self) -> bool:
@@ -101,6 +105,8 @@ class State:
             "thresholds": asdict(calibration.thresholds),
             "flag": calibration.flag and asdict(calibration.flag.settings),
             "acceptance": calibration.acceptance and asdict(calibration.acceptance),
+            "views": calibration.views and list(map(asdict, calibration.views)),
+            "settled_below": calibration.settled_below,
         }
 
     @classmethod
@@ -114,6 +120,7 @@ class State:
         if flag is not None:
             detector_named(flag.settings.detector)
         calibration = Calibration(task, read.thresholds, flag, read.acceptance, under("reference.", tensors))
+        calibration = replace(calibration, views=read.views, settled_below=read.settled_below)
         return cls(
             task.uncalibrated(),
             Schema(resolve_preprocessing(read.preprocessing, assets=assets), read.class_names, record.target),
@@ -147,5 +154,7 @@ class _StateJson(BaseModel):
     class_names: tuple[str, ...] | None
     record: _RecordJson
     thresholds: Thresholds = Thresholds()
+    views: tuple[View, ...] | None = None
+    settled_below: float | None = None
     flag: FlagSettings | None = None
     acceptance: AcceptRule | None = None

@@ -6,49 +6,15 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.sampler import Request, Sampler
+from uqconvert.inference.trunk_cache import active_cache, using
+from uqconvert.inference.view import VIEWS, View
 from uqconvert.tasks.prediction import Draws
 
 _FEWEST_VIEWS = 8
-_SHIFTS_PER_SIDE = 32
-
-
-@dataclass(frozen=True)
-class View:
-    """Shifts count in steps of a 32nd of the side."""
-
-    flip: bool
-    down: int
-    right: int
-
-    def apply(self, images: Tensor) -> Tensor:
-        return _shifted(images.flip(-1) if self.flip else images, *self._pixels(images))
-
-    def undo(self, maps: Tensor, images: Tensor) -> Tensor:
-        """`maps` may be smaller than the images."""
-        sides = zip(self._pixels(images), maps.shape[-2:], images.shape[-2:], strict=True)
-        maps = _shifted(
-            maps.flatten(0, -3)[None], *(-round(shift * new / old) for shift, new, old in sides)
-        ).view(maps.shape)
-        return maps.flip(-1) if self.flip else maps
-
-    def _pixels(self, images: Tensor) -> tuple[int, int]:
-        height, width = (max(side // _SHIFTS_PER_SIDE, 1) for side in images.shape[-2:])
-        return self.down * height, self.right * width
-
-
-_SHIFTS = ((0, 0), (0, 0), (1, 1), (-1, -1), (-1, 2), (1, -2), (-2, -1), (2, 1), (2, -2), (-2, 2))
-VIEWS = tuple(View(index % 2 == 1, *shift) for index, shift in enumerate(_SHIFTS))
-
-
-def _shifted(images: Tensor, down: int, right: int) -> Tensor:
-    height, width = images.shape[-2:]
-    padded = F.pad(images, (max(right, 0), max(-right, 0), max(down, 0), max(-down, 0)), mode="replicate")
-    return padded[..., max(-down, 0) :, max(-right, 0) :][..., :height, :width].contiguous()
 
 
 def has_views(inputs: Inputs) -> bool:
@@ -60,7 +26,11 @@ def check_views(inputs: Inputs) -> None:
         raise UQError("views needs a network whose one input is a batch of images.", "Leave it out.")
 
 
-def _are_maps(outputs: Tensor, images: Tensor) -> bool:
+def undone(chunk: Draws, view: View, images: Tensor) -> Draws:
+    return chunk.replaced_by(view.undo(chunk.sampled(), images)) if are_maps(chunk.outputs, images) else chunk
+
+
+def are_maps(outputs: Tensor, images: Tensor) -> bool:
     """`outputs` is [draws, batch, ...]. A map may lack a channel axis."""
     if outputs.ndim < 4:
         return False
@@ -87,13 +57,15 @@ class Views:
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         check_views(inputs)
         images = inputs.tensors()[0]
-        for index in range(self.count(request.samples)):
-            view = VIEWS[index % len(VIEWS)]
+        views, indices = request.views or VIEWS, range(self.count(request.samples))
+        for index in request.only if isinstance(request.only, range) else indices:
+            view = views[index % len(views)]
             # Only the first view is the image as it is.
             own = replace(request, only=index, features=None if index else request.features)
-            for chunk in self.sampler.draws(inputs.map(view.apply), own):
-                is_map = _are_maps(chunk.outputs, images)
-                yield chunk.replaced_by(view.undo(chunk.sampled(), images)) if is_map else chunk
+            # Only that one is likely to come back.
+            with using(None if index else active_cache()):
+                chunks = list(self.sampler.draws(inputs.map(view.apply), own))
+            yield from (undone(chunk, view, images) for chunk in chunks)
 
     def sample(self, inputs: Inputs, request: Request) -> Tensor:
         return torch.cat([chunk.sampled() for chunk in self.draws(inputs, request)])

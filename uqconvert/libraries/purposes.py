@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from uqconvert.errors import UQError
-from uqconvert.libraries.encoders import EncoderWithHead
+from uqconvert.libraries.encoders import EncoderWithHead, encoder_with_head, width_of
 from uqconvert.messages import note
 
 _SUPPORTED = "uqconvert converts models that classify or regress on whole inputs, tokens or pixels."
@@ -62,32 +62,37 @@ def task_for(sources: Sequence[Any], given: str | None) -> str | None:
     return given
 
 
+def lacks_head(net: Any) -> bool:
+    name, module = type(net).__name__, type(net).__module__
+    if module.startswith("transformers.models."):
+        return (name.endswith("Model") and net.base_model is net) or bool(_PRETRAINING.search(name))
+    return module.startswith("timm.") and getattr(net, "num_classes", None) == 0
+
+
 def with_head(net: Any, task: str | None, num_classes: int | None) -> nn.Module:
-    """`net` itself, unless it is an encoder that has no head for a task."""
+    """`net` itself, unless it is an encoder that has no head for a task. The conversion gives the head its width."""
     refuse_unsupported(type(net))
-    name = type(net).__name__
-    if not type(net).__module__.startswith("transformers.models."):
+    name, is_timm = type(net).__name__, type(net).__module__.startswith("timm.")
+    is_bare = not _PRETRAINING.search(name)
+    if not lacks_head(net) or (is_bare and num_classes is None and (is_timm or task == "regression")):
         return net
-    is_bare = name.endswith("Model") and net.base_model is net
-    if not (is_bare or _PRETRAINING.search(name)) or (
-        is_bare and task == "regression" and num_classes is None
-    ):
+    if is_timm:
+        (net := copy.deepcopy(net)).reset_classifier(2)
         return net
     if net.config.is_encoder_decoder:
         raise unsupported(name, "an encoder and decoder for writing sequences")
     what = "an encoder with no head" if is_bare else "a model for pretraining, which fills in masked input"
-    if not reads_text(net) or not hasattr(net.config, "hidden_size"):
+    if net.main_input_name not in ("input_ids", "pixel_values") or width_of(net) is None:
         raise UQError(
             f"{name} is {what}, so its outputs are not classes.",
-            "Load it with a head, as AutoModelForImageClassification does, and train that head first.",
+            "Load it with a head for classification, and train that head first.",
         )
     if num_classes is None:
         raise UQError(
             f"{name} is {what}, so its outputs are not classes.",
             "Give it a head with --num-classes (num_classes=), and fine-tune it on labelled --data.",
         )
-    # The conversion gives this head its width.
-    return EncoderWithHead(copy.deepcopy(net.base_model), 2, pooled=task != "tokens").eval()
+    return encoder_with_head(copy.deepcopy(net.base_model), 2, pooled=task != "tokens").eval()
 
 
 def _has_library_forward(net: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from uqconvert import extras
 from uqconvert.libraries import options as valid
 from uqconvert.libraries import timm_models
-from uqconvert.libraries.encoders import EncoderWithHead
+from uqconvert.libraries.encoders import EncoderWithHead, encoder_with_head
 from uqconvert.libraries.skeleton import Watcher, on_meta
 from uqconvert.limits import MAX_MANIFEST_DEPTH
 
@@ -76,7 +76,7 @@ def create(name: str, options: dict[str, Any]) -> nn.Module:
     cls = model_class(name)
     with _hub_offline():
         net = cls(cls.config_class.from_dict(copy.deepcopy(options["config"])))
-    return EncoderWithHead(net, **options["head"]) if "head" in options else net
+    return encoder_with_head(net, **options["head"]) if "head" in options else net
 
 
 def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None) -> nn.Module:
@@ -86,7 +86,7 @@ def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None)
 
 
 def describe(net: Any) -> tuple[str, dict[str, Any]] | None:
-    if type(net) is EncoderWithHead and (inner := describe(net.encoder)):
+    if isinstance(net, EncoderWithHead) and (inner := describe(net.encoder)):
         return inner[0], inner[1] | {"head": {"outputs": net.classifier.out_features, "pooled": net.pooled}}
     if not type(net).__module__.startswith("transformers.models.") or not _config(net):
         return None

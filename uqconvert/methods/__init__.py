@@ -23,6 +23,10 @@ def _entry(file: str, class_name: str, summary: str) -> Entry:
 
 METHODS = {
     "source": _entry("source", "Source", "The network as it is, to calibrate and ship."),
+    "duo": _entry("duo", "Duo", "The source and a second pretrained network, summed."),
+    "lora-ensemble": _entry(
+        "lora_ensemble", "LoraEnsemble", "Low-rank members on a frozen backbone, for a new task."
+    ),
     "abnn": _entry("abnn", "ABNN", "Noisy norm layers in a few modes."),
     "mc-dropout": _entry("mc_dropout", "MCDropout", "Dropout that stays on in prediction."),
     "moments": _entry("moments", "Moments", "Mean and variance in one pass, with no sampling."),

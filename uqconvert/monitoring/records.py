@@ -16,7 +16,7 @@ def records_of(
     """The decision comes first, then the answer and its uncertainty. Entities need the `examples` in `batch`."""
     first, last = (
         {name: values.tolist() for name, values in present(prediction, *names).items()}
-        for names in (("accepted", "is_ood"), ("ood_score",))
+        for names in (("accepted", "is_ood"), ("ood_score", "draws"))
     )
     scorer, names = model.task.scorer, model.class_names
     columns = (

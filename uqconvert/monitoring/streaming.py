@@ -19,7 +19,6 @@ from uqconvert.evaluation.scoring import batch_size_for, inferring
 from uqconvert.graph.features import FeatureSite
 from uqconvert.inference.deciding import features_for
 from uqconvert.inference.mismatch import explaining
-from uqconvert.inference.sampler import Request
 from uqconvert.inference.state import Calibration
 from uqconvert.messages import progress
 from uqconvert.model import UncertainModel
@@ -69,7 +68,7 @@ def figures_by_batch(
     The draws are those that the model was calibrated with. `sites` must include those of its flag.
     """
     size, calibration = batch_size_for(model), model.calibration or Calibration(model.task)
-    request = Request(calibration.thresholds.samples)
+    request = model.request(calibration.thresholds.samples)
     if calibration.decides:
         model.warn_unless_as_calibrated(calibration, request)
 

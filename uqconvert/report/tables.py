@@ -144,6 +144,8 @@ def verdict_of(result: Result) -> Headline:
         return Headline(f"There is no likelihood of the source to compare {name} with.", "neutral")
     how = "better than" if gap.high < 0 else "worse than" if gap.low > 0 else "not clearly different from"
     text = f"By NLL, {name} is {how} the uncalibrated source ({gap.difference:+.3f})."
+    if result.partner and result.source and result.partner.named["nll"] < result.source.named["nll"]:
+        text += " The partner alone has a lower NLL than the source."
     if gap.low > 0:
         return Headline(f"{text} Its probabilities deserve less trust than the source's on this data.", "bad")
     rival = "The source with views and a temperature" if result.views else "One fitted temperature"

@@ -41,12 +41,14 @@ class Draws:
     """Some draws' raw outputs, [draws, batch, ...], each with the same `weight` in the average.
 
     With a `spread` there is one draw: the mean of that Gaussian. `mask` marks the tokens that count.
+    `taken` is the number of draws that each input gets, where they differ.
     """
 
     outputs: Tensor
     weight: float = 1.0
     spread: Spread | None = None
     mask: Tensor | None = None
+    taken: Tensor | None = None
 
     def replaced_by(self, outputs: Tensor) -> "Draws":
         """Other outputs, such as those from `sampled`, that together weigh as much as these."""
@@ -123,6 +125,8 @@ class Prediction:
     accepted: Tensor | None = None
     # For tokens: those that count, which leaves out padding and, with a tokenizer, the insides of words.
     mask: Tensor | None = None
+    # With `mean_draws`: how many draws each input took.
+    draws: Tensor | None = None
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that holds `level` of the probability."""

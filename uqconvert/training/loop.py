@@ -14,12 +14,14 @@ from torch import Tensor
 
 from uqconvert import distributed
 from uqconvert.data.base import Augment, Batch, Data
+from uqconvert.data.image_data import ImageData
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in
 from uqconvert.inference.noise import seeded_generator
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.trunk_cache import active_cache, using
 from uqconvert.messages import note, progress
 from uqconvert.training.parallel import align_generators, loss_function
 from uqconvert.training.resuming import RunCheckpoint
@@ -51,6 +53,8 @@ class Recipe:
     trains: bool = True
     # How many first steps long the trial step is. Momentum makes later steps longer than the first.
     trial_reach: float = 2.0
+    # With little data, the default number of epochs grows until the run has this many steps.
+    fewest_steps: int = 0
 
 
 def cosine(done: float) -> float:
@@ -239,7 +243,9 @@ class _Stage:
     def epoch(self, epoch: int, seed: int, advance: Callable[[str], None]) -> None:
         run, done = self.run, epoch * self.steps
         run.model.train()
-        with _seeded(seed, self.device), torch.enable_grad():
+        # An augmented image never comes back.
+        kept = None if run.recipe.augment and isinstance(self.data, ImageData) else active_cache()
+        with _seeded(seed, self.device), torch.enable_grad(), using(kept):
             for x, y in run.batches(run.stage, epoch, data=self.data, augment=True, shared=True):
                 for _ in range(self.repeats):
                     loss = self._step(x, y, done)

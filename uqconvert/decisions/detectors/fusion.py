@@ -14,7 +14,7 @@ from uqconvert.decisions.detectors.outputs import Entropy, Gen
 from uqconvert.decisions.detectors.p_values import fit_p_values, minus_log_p
 from uqconvert.decisions.detectors.streaming import Fitter, RowSample, StreamingDetector
 from uqconvert.errors import UQError
-from uqconvert.graph.features import HEAD, INPUT, LATE
+from uqconvert.graph.features import HEAD, INPUT, LATE, PARTNER
 
 
 class _Part(NamedTuple):
@@ -31,6 +31,7 @@ _PARTS = {
     "late": _Part(Mahalanobis(LATE), 1.0, 1),
     "early": _Part(EarlyFeatures(), 1.25, 1),
     "knn": _Part(NearestNeighbours(), 1.25, 1),
+    "partner": _Part(Mahalanobis(PARTNER), 2.5, 3),
 }
 # These parts see nothing but the head's input. They count in full once it varies in this many directions.
 _BEHIND_THE_HEAD, _DIMENSIONS_FOR_FULL_WEIGHT, _LEAST_WEIGHT = ("gen", "entropy", "head"), 5, 0.02
@@ -42,7 +43,8 @@ class Auto(StreamingDetector):
     """Fisher's sum, -sum w_j log p_j, where p_j is a part's p-value on held-out familiar data.
 
     The parts are GEN (or the entropy), Mahalanobis++ on the head's input and on the late feature, the early
-    features and, for a table, nearest neighbours. Fine-tuning on few classes can collapse the head's input onto
+    features, a duo's partner and, for a table, nearest neighbours.
+    Fine-tuning on few classes can collapse the head's input onto
     a line, which shows nothing but the answer; the parts that depend on it then get a small weight w. After
     Dadalto et al., "Combine and Conquer: A Meta-Analysis on Data Shift and Out-of-Distribution Detection", 2024.
     """
@@ -75,7 +77,7 @@ class Auto(StreamingDetector):
 
 def _parts_for(observation: Observation) -> list[str]:
     has_classes = observation.log_probs is not None and observation.log_probs.shape[1] > 1
-    needs = {"head": HEAD, "late": LATE, "early": HEAD, "knn": INPUT}
+    needs = {"head": HEAD, "late": LATE, "early": HEAD, "knn": INPUT, "partner": PARTNER}
     if has_classes and len(observation.features) == 1:
         # On the head alone, `early` only adds its length, which misleads on pixels but shows a far regression.
         del needs["early"]

@@ -1,4 +1,4 @@
-"""An ensemble of whole models, which may differ in architecture, method and normalisation."""
+"""An ensemble of whole models, which may differ in architecture, method and preprocessing."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -22,6 +22,7 @@ from uqconvert.inference.features import Features
 from uqconvert.inference.noise import seeded_generator
 from uqconvert.inference.sampler import Criterion, Request
 from uqconvert.inference.weights import unique_tensors
+from uqconvert.methods.shared.derived_inputs import derived, scaling_of
 from uqconvert.methods.shared.stacking import MemberSampler
 from uqconvert.model import UncertainModel
 from uqconvert.options import options_of
@@ -31,8 +32,9 @@ from uqconvert.tasks.prediction import Draws
 class JoinedSampler(MemberSampler):
     """Takes inputs as the first part does. Plain networks can train; converted models stay as they are."""
 
-    def __init__(self, parts: Sequence[UncertainModel]) -> None:
+    def __init__(self, parts: Sequence[UncertainModel], own_crops: bool) -> None:
         super().__init__()
+        self.own_crops = own_crops
         self.models, self.members, self.steps = nn.ModuleList(parts), len(parts), 0
         self.register_buffer("shares", torch.empty(0, device=parts[0].device, dtype=parts[0].dtype))
         for part in parts:
@@ -63,7 +65,8 @@ class JoinedSampler(MemberSampler):
         return sum(p.sampler.count(n) for p, n in zip(self.parts(), self._samples(samples), strict=True))
 
     def _inputs_for(self, part: UncertainModel, inputs: Inputs) -> Inputs:
-        return _renormalised(inputs, self.parts()[0].preprocessing, part.preprocessing)
+        first = self.parts()[0].preprocessing
+        return inputs if first is None else derived(inputs, first, part.preprocessing, self.own_crops)
 
     def member_draws(self, inputs: Inputs, request: Request) -> Iterator[list[Draws]]:
         for index, (part, samples) in enumerate(
@@ -114,24 +117,6 @@ class JoinedSampler(MemberSampler):
                 "Converted models join as they are, so this ensemble has nothing to fine-tune.",
                 "Fine-tune each one before joining them, and calibrate the ensemble.",
             )
-
-
-def _renormalised(inputs: Inputs, given: Preprocessing | None, wanted: Preprocessing | None) -> Inputs:
-    if given is None or wanted is None or _scaling(given) == _scaling(wanted):
-        return inputs
-    shape = (-1, 1, 1) if isinstance(given, ImagePreprocessing) else (-1,)
-
-    def convert(x: Tensor) -> Tensor:
-        old_mean, old_std, new_mean, new_std = (
-            x.new_tensor(each).reshape(shape) for each in (*_scaling(given), *_scaling(wanted))
-        )
-        return (x * old_std + old_mean - new_mean) / new_std
-
-    return inputs.map(lambda x: convert(x) if x.is_floating_point() else x)
-
-
-def _scaling(preprocessing: Preprocessing | None) -> tuple[Any, Any]:
-    return getattr(preprocessing, "mean", None) or 0.0, getattr(preprocessing, "std", None) or 1.0
 
 
 def copy_for_joining(model: UncertainModel) -> UncertainModel:
@@ -195,9 +180,9 @@ def _class_fault(first: UncertainModel, second: UncertainModel) -> _Fault:
 
 def _input_fault(first: UncertainModel, second: UncertainModel) -> _Fault:
     one, other = first.preprocessing, second.preprocessing
-    remedy = "Give all the same --input-size, columns (preprocessing=) or tokenizer."
+    remedy = "Give each its preprocessing (--input-size), with the same columns or tokenizer."
     if one is None or other is None:
-        scaled = _scaling(one) != _scaling(other)
+        scaled = scaling_of(one) != scaling_of(other)
         return ("only one of them says how its input is scaled", remedy) if scaled else None
     targets = {getattr(each, "targets", ()) for each in (one, other)} - {()}
     if _layout(one) != _layout(other) or len(targets) > 1:
@@ -210,7 +195,7 @@ def _layout(preprocessing: Preprocessing) -> Any:
         return preprocessing.columns
     if isinstance(preprocessing, TextPreprocessing):
         return replace(preprocessing, columns=(), ignored=())
-    return preprocessing.input_size if isinstance(preprocessing, ImagePreprocessing) else preprocessing
+    return preprocessing.kind if isinstance(preprocessing, ImagePreprocessing) else preprocessing
 
 
 @torch.no_grad()
@@ -229,7 +214,12 @@ def _check_outputs(parts: Sequence[UncertainModel]) -> None:
     remedy = "Join networks that take the same input and give outputs of one shape."
     for number, part in enumerate(parts, 1):
         try:
-            shapes.append(list(part.sampler.centre(probe).shape[1:]))
+            own = (
+                probe
+                if parts[0].preprocessing is None
+                else derived(probe, parts[0].preprocessing, part.preprocessing)
+            )
+            shapes.append(list(part.sampler.centre(own).shape[1:]))
         except Exception as error:  # The network is the user's code.
             raise UQError(f"Model {number} fails on the input of model 1: {brief(error)}.", remedy) from error
         if shapes[-1] != shapes[0]:
@@ -241,7 +231,7 @@ def _check_outputs(parts: Sequence[UncertainModel]) -> None:
 def _differences(parts: Sequence[UncertainModel]) -> Iterator[str]:
     first = parts[0]
     images = [part.preprocessing for part in parts if isinstance(part.preprocessing, ImagePreprocessing)]
-    if len({(each.crop_pct, each.crop_mode, each.interpolation) for each in images}) > 1:
-        yield "The members resize and crop differently. All get the first one's crop."
+    if len({(each.input_size, each.crop_pct, each.crop_mode) for each in images}) > 1:
+        yield "The members resize and crop differently. Each makes its input from the first one's, so put the largest first."
     if any(part.task.uncalibrated() != first.task.uncalibrated() for part in parts):
         yield f"The members differ in their {first.task.calibration}. Calibrate the ensemble (--val)."

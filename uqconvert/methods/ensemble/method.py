@@ -56,6 +56,9 @@ class Ensemble(CombinedMembers[MemberSampler], CompositeMethod[MemberSampler]):
         ("order",), f"What makes forks differ: any of {', '.join(_SOURCES_OF_DIVERSITY)}."
     )
     feature_share: float = option(0.8, "With features, the share that each fork sees.", above=0, below=1)
+    own_crops: bool = option(
+        True, "Let each joined model crop the first one's input as its own preprocessing would."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +85,7 @@ class Ensemble(CombinedMembers[MemberSampler], CompositeMethod[MemberSampler]):
         return Composition(parts, plan_join(parts, [NEEDS_VALIDATION] * (self.combine == "stacking")))
 
     def compose(self, parts: Sequence[UncertainModel]) -> MemberSampler:
-        return JoinedSampler(parts)
+        return JoinedSampler(parts, self.own_crops)
 
     def prepare_composed(self, model: Predictor[MemberSampler], example_input: Any) -> None:
         """Each part applies its own temperature, so the whole starts without one."""

@@ -10,6 +10,7 @@ from uqconvert.graph.plan import Edit
 from uqconvert.graph.regions import Region
 from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Survey
+from uqconvert.inference.runner import DrawPlan
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Request
 from uqconvert.method import Setup
 from uqconvert.methods.shared.members import WeightSets
@@ -36,7 +37,7 @@ class ForkSampler(MemberSampler, NetworkSampler):
         return self.sets.count == self.members
 
     def shares_for(self, request: Request, shares: list[float]) -> list[float]:
-        return shares if request.only is None else [shares[request.only % self.members]]
+        return [shares[index] for index in DrawPlan(self.members, self.members, 0, only=request.only).indices]
 
     def member_draws(self, inputs: Inputs, request: Request) -> Iterator[list[Draws]]:
         for chunk in NetworkSampler.draws(self, inputs, request):

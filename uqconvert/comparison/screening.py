@@ -1,0 +1,64 @@
+"""A short trial on a little data, which drops a method that cannot catch the leader."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from uqconvert.comparison.verdicts import Entry
+from uqconvert.data.base import Data
+from uqconvert.errors import UQError
+from uqconvert.evaluation.harm import rise
+from uqconvert.evaluation.tuning import hold_draws, losses_of, some_of
+from uqconvert.fitting.finetuning import finetune
+from uqconvert.fitting.guard import unguarded
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import Sampler
+from uqconvert.model import UncertainModel
+
+_TRAINING_EXAMPLES, _SCORED_EXAMPLES, _DRAWS = 64, 96, 4
+# What all the data, all the draws and tuning may gain over the trial, as a share of the source's NLL.
+_LATER_GAIN = 0.1
+
+
+@dataclass(frozen=True)
+class Screen:
+    source: UncertainModel
+    train: Data | None
+    val: Data
+
+    def check(
+        self, fresh: Callable[[], UncertainModel], leader: Entry, baseline: Entry, **settings: Any
+    ) -> None:
+        """Raises for a hopeless method. The trial is set beside the source, since that pair differs little by chance."""
+        lead = baseline.nll - leader.nll
+        # A density's NLL moves with the targets' units, so it has no share.
+        allowance = _LATER_GAIN * (baseline.nll if "accuracy" in baseline.row.named else 1)
+        if self.train is None or lead <= allowance or not leader.beats(baseline):
+            return
+        model = fresh().to(self.source.device)
+        try:
+            with unguarded():
+                finetune(
+                    model,
+                    some_of(self.train, _TRAINING_EXAMPLES),
+                    **settings | {"epochs": 1, "progress": False},
+                )
+            gain = rise(self._losses(model), self._source_losses)
+        except UQError:
+            return  # It may only need more data.
+        if gain.mean + allowance < lead:
+            raise UQError(
+                f"A short trial gained {gain.mean:+.3f} in NLL, and cannot catch the {lead:.3f} of {leader.name}."
+            )
+
+    @cached_property
+    def _source_losses(self) -> Tensor:
+        return self._losses(self.source)
+
+    def _losses(self, model: Predictor[Sampler]) -> Tensor:
+        samples = min(_DRAWS, model.count())
+        held = hold_draws(model, some_of(self.val, _SCORED_EXAMPLES), _SCORED_EXAMPLES, samples)
+        return losses_of(model.task.calibrated(held, quiet=True), held)

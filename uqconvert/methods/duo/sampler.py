@@ -1,0 +1,155 @@
+"""Two networks whose logits are summed. How far they disagree is the epistemic uncertainty."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from uqconvert.graph.features import HEAD, PARTNER, FeatureSite, choose_features
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.survey import survey
+from uqconvert.inference.features import Features
+from uqconvert.inference.sampler import Request, Sampler
+from uqconvert.messages import warn
+from uqconvert.methods.shared.derived_inputs import derived
+from uqconvert.model import UncertainModel
+from uqconvert.tasks.prediction import Draws, Spread, widened
+
+
+@dataclass(frozen=True)
+class _Pair(Spread):
+    """The prediction is the sum itself. The draws around it are the two networks on their own."""
+
+    offsets: Tensor
+
+    def variance(self) -> Tensor:
+        return self.offsets.square().mean(0)
+
+    def deviations(self) -> Tensor:
+        return self.offsets
+
+    def mean_logits(self, logits: Tensor, temperature: float) -> Tensor:
+        return logits / temperature
+
+
+class DuoSampler(Sampler):
+    """`weights` multiply the two networks' logits in the sum, and `scales` when each stands alone."""
+
+    weights: Tensor
+    scales: Tensor
+    has_head: Tensor
+    is_weighted: Tensor
+
+    def __init__(self, source: UncertainModel, partner: UncertainModel) -> None:
+        super().__init__()
+        self.first, self.second = source.requires_grad_(False), partner
+        has_head, like = partner.origin.output is not None, {"device": source.device, "dtype": source.dtype}
+        # A new head may have learnt next to nothing, so it counts only once validation data has weighed it.
+        self.register_buffer("weights", torch.tensor([0.5, 0.5] if has_head else [1.0, 0.0]).to(**like))
+        self.register_buffer("scales", torch.ones(2).to(**like))
+        self.register_buffer("has_head", torch.tensor(has_head, device=source.device))
+        self.register_buffer("is_weighted", torch.tensor(False, device=source.device))
+        self.eval()
+
+    def parts(self) -> Sequence[Any]:
+        return [self.first, self.second]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.first.eval()
+        return self
+
+    def count(self, samples: int | None) -> int:
+        return 1
+
+    def is_fitted(self) -> bool:
+        return bool(self.has_head)
+
+    def warn_if_incomplete(self) -> None:
+        if not self.is_weighted:
+            until = "the two count the same" if self.weights[1] else "the answers are the source's own"
+            warn(f"The weights of a duo need validation data (--val, or uq.calibrate). Until then, {until}.")
+
+    def partner_inputs(self, inputs: Inputs) -> Inputs:
+        return derived(inputs, self.first.preprocessing, self.second.preprocessing)
+
+    def both(self, inputs: Inputs, request: Request) -> Tensor:
+        """The logits of each, [2, batch, ...]."""
+        wanted = dict(request.features.wanted) if request.features else {}
+        theirs = Features({PARTNER: wanted.pop(PARTNER)}) if PARTNER in wanted else None
+        ours = Features(wanted) if wanted else None
+        first, likelihood = self.first, self.first.task.likelihood
+        if request.noise and first.has_epistemic:
+            own = replace(
+                first.request(seed=request.seed, plain=request.plain, features=ours), settled_below=None
+            )
+            logits = likelihood.drop_in(likelihood.combine(first.unchecked_draws(inputs, own)))
+        else:
+            logits = likelihood.tempered(first.sampler.centre_and_features(inputs, request.plain, ours))
+        others = self.second.sampler.centre_and_features(self.partner_inputs(inputs), request.plain, theirs)
+        for found in (ours, theirs):
+            if request.features is not None and found is not None:
+                request.features.values.update(found.values)
+        return torch.stack([widened(logits), widened(others).reshape(logits.shape)])
+
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        both = self.both(inputs, replace(request, features=request.pending_features))
+        total = _times(self.weights, both).sum(0, keepdim=True)
+        yield Draws(total, spread=_Pair(_times(self.scales, both) - total))
+
+    def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
+        return self.centre_and_features(inputs, plain, None)
+
+    def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
+        if self.training:  # Only the partner learns, so a trial step is judged by it alone.
+            return self.second.sampler.centre(self.partner_inputs(inputs))
+        return _times(
+            self.weights, self.both(inputs, Request(plain=plain, noise=False, features=features))
+        ).sum(0)
+
+    def training_draw(self, inputs: Inputs) -> Tensor:
+        return self.second.sampler.training_draw(self.partner_inputs(inputs))
+
+    def full_output(self, inputs: Inputs) -> Any:
+        return self.first.sampler.full_output(inputs)
+
+    def source_net(self) -> nn.Module | None:
+        return self.first.sampler.source_net()
+
+    def partner(self) -> Sampler:
+        return _PartnerAlone(self)
+
+    def partner_features(self) -> tuple[FeatureSite, ...]:
+        sites = choose_features(survey(self.second.sampler.net, self.second.probe_inputs()))
+        return tuple(replace(site, name=PARTNER) for site in sites if site.name == HEAD)
+
+
+def _times(factors: Tensor, both: Tensor) -> Tensor:
+    return factors.to(both.dtype).view(2, *[1] * (both.ndim - 1)) * both
+
+
+class _PartnerAlone(Sampler):
+    deterministic = True
+
+    def __init__(self, duo: DuoSampler) -> None:
+        super().__init__()
+        self.duo, self.lock = duo, duo.lock
+
+    def train(self, mode: bool = True) -> Self:
+        """The duo keeps its own mode."""
+        self.training = mode
+        return self
+
+    def count(self, samples: int | None) -> int:
+        return 1
+
+    def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        yield Draws(self.centre(inputs, request.plain)[None])
+
+    def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
+        return self.duo.scales[1] * self.duo.second.sampler.centre(self.duo.partner_inputs(inputs), plain)
+
+    def training_draw(self, inputs: Inputs) -> Tensor:
+        return self.centre(inputs)

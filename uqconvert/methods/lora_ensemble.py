@@ -1,0 +1,165 @@
+"""LoRA-Ensemble (Halbheer et al., 2024): member m computes W x + B_m A_m x, over the frozen W."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from uqconvert.graph.plan import Edit, Plan, Skip
+from uqconvert.graph.regions import Region
+from uqconvert.graph.rewriting import Wrapper, join, module_at, replace_module
+from uqconvert.graph.survey import Site, Survey
+from uqconvert.inference.noise import Draw, NoiseLayer, Variation
+from uqconvert.inference.predictor import Predictor
+from uqconvert.inference.sampler import NetworkSampler, Sampler
+from uqconvert.limits import MAX_MEMBERS
+from uqconvert.method import Method, Setup, usable
+from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
+from uqconvert.methods.shared.rank_one import widths
+from uqconvert.options import option
+from uqconvert.training.loop import Recipe
+
+_CONVOLUTIONS = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
+_HIGHEST_RANK, _SHARE_ADDED, _HEAD_RATE = 8, 0.045, 3
+_NEW_TASK = Recipe(
+    optimizer="adam", lr=1e-3, epochs=3, batch_size=32, augment=False, max_gradient_norm=1.0, fewest_steps=100
+)
+
+
+class _Update(NoiseLayer):
+    """Each member's A and B. B starts at zero, so every member starts as the source."""
+
+    def __init__(self, site: str, layer: Any, members: int, rank: int, gain: float) -> None:
+        super().__init__(site)
+        shape = layer.weight.shape
+        spread = gain * math.sqrt(2 / (shape[1:].numel() + rank))
+        self.down = nn.Parameter(spread * torch.randn(members, rank, *shape[1:]))
+        self.up = nn.Parameter(torch.zeros(members, shape[0], rank, *[1] * (len(shape) - 2)))
+        self.convolve = next(
+            (function for cls, function in _CONVOLUTIONS.items() if isinstance(layer, cls)), None
+        )
+        self.geometry = (layer.stride, layer.padding, layer.dilation) if self.convolve else ()
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        self.calls += 1
+        if self.draw is None:  # The mean of the members' updates is one of a higher rank.
+            down, up = self.down.flatten(0, 1), self.up.transpose(0, 1).flatten(1, 2) / len(self.up)
+        else:
+            down, up = self.down[self.draw.member], self.up[self.draw.member]
+        apply = self.convolve or F.linear
+        return y + apply(apply(x, down, None, *self.geometry), up)
+
+
+class LowRankLayer(Wrapper):
+    def __init__(self, layer: nn.Module, update: _Update) -> None:
+        super().__init__(layer)
+        self.update = update
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.update(input, self.inner(input))
+
+
+class MemberHead(Variation):
+    """A new head for each member. They start apart, and their mean is the network's own."""
+
+    def __init__(self, net: nn.Module, path: str, members: int) -> None:
+        super().__init__()
+        head: Any = module_at(net, path).requires_grad_(False)
+        self.path, noise = path, torch.randn(members, *head.weight.shape).to(head.weight)
+        self.weight = nn.Parameter(head.weight.detach() + 0.01 * (noise - noise.mean(0)))
+        self.bias = nn.Parameter(stacked(head.bias, members))
+
+    def names(self) -> Sequence[str]:
+        return [join(self.path, name) for name in ("weight", "bias")]
+
+    def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
+        return dict(zip(self.names(), (self.weight[draw.member], self.bias[draw.member]), strict=True))
+
+    def centre(self, net: nn.Module) -> dict[str, Tensor]:
+        return dict(zip(self.names(), (mean_of(self.weight), mean_of(self.bias)), strict=True))
+
+
+class LoraSampler(NetworkSampler):
+    def train(self, mode: bool = True) -> Self:
+        """The backbone keeps its dropout off, so that its trunk gives the same values in every epoch."""
+        super().train(mode)
+        self.net.eval()
+        return self
+
+    def is_fitted(self) -> bool:
+        return any(module.up.any() for module in self.modules() if isinstance(module, _Update))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraEnsemble(Method[Sampler]):
+    """Give each member its own low-rank updates and head, on one frozen backbone.
+
+    It is for a new task (--num-classes) with few labelled examples.
+    """
+
+    name = "lora-ensemble"
+    recipe = Recipe(optimizer="adam", lr=1e-4, epochs=1, batch_size=32, augment=False, max_gradient_norm=1.0)
+
+    members: int = option(4, "The number of members.", at_least=2, at_most=MAX_MEMBERS)
+    rank: int | None = option(
+        None,
+        f"The rank of each update. Default: {_HIGHEST_RANK}, or less if the file would grow by 5%.",
+        at_least=1,
+        at_most=1024,
+    )
+    gain: float = option(2.0, "The size of each member's random start, as Xavier's gain.", above=0)
+
+    def plan(self, survey: Survey, region: Region) -> Plan:
+        sites, skips = usable(survey.layers("linear", "conv"), region)
+        faults = {site.path: _fault(site, module_at(survey.net, site.path)) for site in sites}
+        layers: dict[str, Any] = {
+            path: module_at(survey.net, path) for path, fault in faults.items() if not fault
+        }
+        rank = self.rank or self._affordable_rank(survey, list(layers.values()))
+        edits = (Edit(path, f"an update of rank {rank} for each member", {"rank": rank}) for path in layers)
+        return Plan(tuple(edits), (*skips, *(Skip(path, fault) for path, fault in faults.items() if fault)))
+
+    def _affordable_rank(self, survey: Survey, layers: list[Any]) -> int:
+        head = survey.head()
+        heads = 0 if head is None else sum(p.numel() for p in module_at(survey.net, head.path).parameters())
+        allowed = _SHARE_ADDED * sum(p.numel() for p in survey.net.parameters()) / self.members
+        each = sum(layer.weight[0].numel() + len(layer.weight) for layer in layers)
+        # A head that leaves no room would do so at any rank.
+        return min(max(int((allowed - heads * (heads < allowed / 2)) / max(each, 1)), 1), _HIGHEST_RANK)
+
+    def build(self, setup: Setup) -> Sampler:
+        net, head = setup.net, setup.plan.head
+        heads = [] if head is None else [MemberHead(net, head.path, self.members)]
+        for edit in setup.plan.edits:
+            if head is None or edit.path != head.path:
+                layer: Any = module_at(net, edit.path)
+                update = _Update(edit.path, layer, self.members, edit.settings["rank"], self.gain)
+                replace_module(net, layer, LowRankLayer(layer, update.to(layer.weight)))
+        return (LoraSampler if len(setup.plan.edits) > len(heads) else NetworkSampler)(
+            net, heads, members=self.members
+        )
+
+    def recipe_for(self, model: Predictor[Sampler]) -> Recipe:
+        return _NEW_TASK if model.origin.output is None else self.recipe
+
+    def param_groups(self, model: Predictor[Sampler], lr: float) -> list[dict[str, Any]]:
+        heads = [module for module in model.modules() if isinstance(module, MemberHead)]
+        return with_own_rate(super().param_groups(model, lr), heads, lr * _HEAD_RATE)
+
+
+def _fault(site: Site, layer: Any) -> str | None:
+    if site.use != "called":
+        return "its parent reads its weight and never calls it"
+    if not isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) or getattr(layer, "groups", 1) != 1:
+        return "it is a grouped or transposed convolution, or no standard layer"
+    if type(layer).forward not in [cls.forward for cls in (nn.Linear, *_CONVOLUTIONS)]:
+        axis = site.channel_axis or -1
+        plain = tuple(shape and shape[axis] for shape in (site.input_shape, site.output_shape)) == widths(
+            layer
+        )
+        return None if plain and isinstance(layer, nn.Linear) else "it has forward code of its own"
+    return None
