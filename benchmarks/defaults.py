@@ -4,7 +4,7 @@
 
 DATA is as `real_sources.py` describes. Each finished cell is kept in --results, so a stopped run goes on where
 it was. A cell converts, fine-tunes without validation data and scores the test set. Then it calibrates and scores
-again. It uses the public API alone, and the source's own scores come from plain torch.
+again. The cells of a network share their passes through its trunk, and the source's own scores come from plain torch.
 """
 
 import argparse
@@ -26,8 +26,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import uqconvert as uq
+from uqconvert.inference.trunk_cache import keeping_trunks
 
 METHODS = (
+    *("duo", "lora-ensemble"),
     *("laplace", "hmc", "mcbn", "mc-dropout", "moments", "abnn", "batch-ensemble", "lp-bnn"),
     *("packed", "mimo", "ensemble", "snapshot", "tradi", "swag", "vi", "sgmcmc"),
 )
@@ -52,9 +54,9 @@ CAPS = {
     "kin8nm-mlp": Caps(6773, 600, 819),
     "cifar10-resnet20": Caps(1200, 300, 400),
     "imagenet-resnet18": Caps(250, 100, 150),
-    "pacs-resnet18": Caps(1000, 200, 200),
-    "pacs-dinov2": Caps(1000, 200, 200),
-    "sst2-distilbert": Caps(1000, 200, 200),
+    "pacs-resnet18": Caps(1000, 100, 200),
+    "pacs-dinov2": Caps(1000, 100, 200),
+    "sst2-distilbert": Caps(1000, 100, 200),
 }
 SIZES = ("little", "more")
 
@@ -203,24 +205,28 @@ def main() -> None:
     def built(name: str) -> Source:
         return SOURCES[name](arguments.data, arguments.sources)
 
+    @keeping_trunks()
+    def run(name: str, size: str) -> None:
+        for method in ("source", *arguments.methods):
+            key = f"{name} {size} {method}"
+            if key in results.read() and (method == "source" or not arguments.again):
+                continue
+            source = built(name)
+            data = splits(source, name, size)
+            if method == "source":
+                with reduced_precision(source, arguments.bfloat16):
+                    results.add(key, **reference(source, *data))
+                continue
+            try:
+                result = cell(source, method, data, arguments.bfloat16)
+            except uq.UQError as error:
+                result = {"failed": str(error)}
+            results.add(key, **result)
+            print(key, entry(result, results.read()[f"{name} {size} source"]), flush=True)
+
     for size in arguments.sizes:
         for name in arguments.models:
-            for method in ("source", *arguments.methods):
-                key = f"{name} {size} {method}"
-                if key in results.read() and (method == "source" or not arguments.again):
-                    continue
-                source = built(name)
-                data = splits(source, name, size)
-                if method == "source":
-                    with reduced_precision(source, arguments.bfloat16):
-                        results.add(key, **reference(source, *data))
-                    continue
-                try:
-                    result = cell(source, method, data, arguments.bfloat16)
-                except uq.UQError as error:
-                    result = {"failed": str(error)}
-                results.add(key, **result)
-                print(key, entry(result, results.read()[f"{name} {size} source"]), flush=True)
+            run(name, size)
     print_summary(results.read())
 
 

@@ -101,15 +101,17 @@ def pacs(data: Path, side: int, cache: Path) -> list[Examples]:
     return [images(data / "pacs" / split, side, cache) for split in ("train", "val", "test")]
 
 
-def fitted(net: nn.Module, train: Examples, epochs: int, lr: float, flips: bool = False) -> dict[str, Tensor]:
+def fitted(
+    net: nn.Module, train: Examples, epochs: int, lr: float, flips: bool = False, seed: int = 0
+) -> dict[str, Tensor]:
     """The weights after AdamW on one cycle, in batches of 32."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     optimizer = torch.optim.AdamW(net.train().parameters(), lr)
     starts = range(0, len(train) - 31, 32)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, epochs * len(starts))
     loss = F.mse_loss if train.y.is_floating_point() else F.cross_entropy
     for epoch in range(epochs):
-        examples = train.shuffled(epoch)
+        examples = train.shuffled(epoch + seed * epochs)
         for start in starts:
             batch = examples[start : start + 32]
             x = torch.where(torch.rand(32, 1, 1, 1) < 0.5, batch.x.flip(3), batch.x) if flips else batch.x

@@ -1,8 +1,9 @@
 """The table that drives the checks that every method must pass."""
 
+import copy
 from dataclasses import dataclass, field
 
-from networks import NETWORKS, batch, labelled
+from networks import NETWORKS, batch, filled, labelled
 
 import uqconvert as uq
 
@@ -17,9 +18,16 @@ class Case:
     fitted_at_start: bool = True
     trains: bool = True
     networks: tuple[str, ...] = tuple(NETWORKS)
+    # Beside classification.
+    tasks: tuple[str, ...] = ("binary", "multilabel", "segmentation", "regression", "tokens")
+
+    def options_for(self, net):
+        """A duo's partner is the same architecture with other weights."""
+        return self.options | ({"partner": filled(copy.deepcopy(net), 5)} if self.method == "duo" else {})
 
 
 CASES = {
+    "duo": Case("duo", tasks=("binary", "multilabel")),
     "lora-ensemble": Case("lora-ensemble", {"members": 2}, fitted_at_start=False),
     "abnn": Case("abnn"),
     "abnn-element": Case("abnn", {"noise": "element", "train": "all"}),
@@ -74,4 +82,7 @@ def fit(model, data):
 
 
 def fitted(case, net, shape):
-    return fit(uq.convert(net, case.method, example_input=batch(shape), **case.options), labelled(net, shape))
+    return fit(
+        uq.convert(net, case.method, example_input=batch(shape), **case.options_for(net)),
+        labelled(net, shape),
+    )

@@ -13,7 +13,11 @@ from networks import TinyResNet, batch, filled, mlp
 
 import uqconvert as uq
 from uqconvert.comparison import ORDER
+from uqconvert.comparison.verdicts import Entry, winner_among
+from uqconvert.evaluation.results import Decisions
+from uqconvert.evaluation.scored import Scored
 from uqconvert.methods import METHODS
+from uqconvert.tasks.regression.scorer import RegressionMeasures
 
 NET = filled(mlp())
 
@@ -32,7 +36,7 @@ def compared(**settings):
 
 
 def test_every_method_takes_part():
-    assert set(ORDER) == set(METHODS)
+    assert set(ORDER) == set(METHODS) - {"source"}
 
 
 def test_it_says_so_when_nothing_beats_the_temperature():
@@ -40,7 +44,8 @@ def test_it_says_so_when_nothing_beats_the_temperature():
     assert {row["name"] for row in result["rows"]} == {"source", "source + temperature", "mc-dropout", "abnn"}
     assert [row["nll"] for row in result["rows"]] == sorted(row["nll"] for row in result["rows"])
     assert result["verdict"].startswith("Nothing beats source + temperature")
-    assert result.model.method.name == result["winner"] and result["examples"] == 200
+    assert result["winner"] == "source + temperature" and result["examples"] == 200
+    assert result.model.method.name == "source" and result.best_method.method.name == result["best_method"]
     assert compared(ood={"far": 9 * batch((6,))})["difference"]["nll"] == result["difference"]["nll"]
 
 
@@ -56,13 +61,13 @@ def test_a_method_that_does_help_wins():
 def test_one_failure_does_not_end_the_run(monkeypatch):
     monkeypatch.setattr(uq.ABNN, "fit", lambda *_: 1 / 0)
     result = compared()
-    assert result["winner"] == "mc-dropout" and "ZeroDivisionError" in result["failed"]["abnn"]
+    assert result["best_method"] == "mc-dropout" and "ZeroDivisionError" in result["failed"]["abnn"]
 
 
 @pytest.mark.parametrize("limit", [{"budget": 1e-9}, {"max_cost": 1e-3}])
 def test_limits(limit):
     result = compared(**limit)
-    assert result.model is None and "No method" in result["verdict"]
+    assert result.model.method.name == "source" and "No method" in result["verdict"]
 
 
 def test_regression():
@@ -133,7 +138,8 @@ def test_the_losers_are_freed_as_it_goes(monkeypatch):
         weights.append(weakref.ref(next((model := uq.convert(*args, **options)).parameters())))
         return model
 
-    monkeypatch.setattr("uqconvert.comparison.convert", watching)
+    monkeypatch.setattr("uqconvert.comparison.comparing.convert", watching)
+    monkeypatch.setattr("uqconvert.comparison.contest.Contest._cost", lambda *_: 1.0)
     gc.disable()
     try:
         compared(methods=["mc-dropout", "abnn", "vi", "batch-ensemble"])
@@ -150,3 +156,30 @@ def test_names_in_a_crowded_plot_do_not_overlap():
     boxes = {text.get_text(): Text.get_window_extent(text) for text in figure.axes[0].texts}
     assert {"method 39", "source", "far"} <= set(boxes)
     assert all(box.count_overlaps(boxes.values()) == 1 for box in boxes.values())
+
+
+def test_hopeless_methods_are_dropped_and_the_partner_is_shown():
+    def halves(size, seed):
+        x = batch((6,), size, seed)
+        return x, (x[:, :4] + 0.3 * batch((4,), size, seed + 9)).argmax(1)
+
+    partner = torch.nn.Linear(6, 4)
+    partner.load_state_dict({"weight": torch.eye(4, 6), "bias": torch.zeros(4)})
+    result = uq.compare(NET, halves(200, 1), halves(400, 2), partner=partner, progress=False)
+    assert result["winner"] == "duo" and "partner alone is better" in result["verdict"]
+    assert "partner alone" in [row["name"] for row in result["rows"]]
+    assert sum("short trial" in cause for cause in result["failed"].values()) >= 10
+
+
+def test_among_models_that_tie_the_cheapest_wins():
+    noise = torch.randn(4, 300, generator=torch.Generator().manual_seed(0))
+    rows = {"baseline": (1.0, 1), "dear": (0.59, 9), "cheap": (0.6, 2), "cheapest but beaten": (0.85, 1.5)}
+    entries = {}
+    for (name, (nll, cost)), own in zip(rows.items(), noise, strict=True):
+        losses = nll + 0.4 * (own - own.mean())
+        blank = dict.fromkeys(
+            ("epistemic", "variance", "squared_error", "coverage", "width"), torch.ones(300)
+        )
+        scored = Scored(RegressionMeasures(example=torch.arange(300), nll=losses, **blank), {}, Decisions())
+        entries[name] = Entry(scored.scores(name=name, cost=cost), scored, NET)
+    assert winner_among(list(entries.values()), entries["baseline"]).name == "cheap"

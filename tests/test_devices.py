@@ -68,7 +68,9 @@ def test_the_centre_is_the_same_on_a_gpu(model):
 @pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
 def test_fitting_on_a_gpu(method, tmp_path):
     net = filled(TinyResNet())
-    model = uq.convert(net.cuda(), method, example_input=batch(SHAPE), **FIRST_CASE_OF_METHOD[method].options)
+    model = uq.convert(
+        net.cuda(), method, example_input=batch(SHAPE), **FIRST_CASE_OF_METHOD[method].options_for(net)
+    )
     data = labelled(net.cpu(), SHAPE)
     uq.calibrate(uq.finetune(model, data, epochs=2, batch_size=12, progress=False), data)
     uq.save(model, tmp_path / "model.safetensors")

@@ -30,7 +30,7 @@ def run(request):
     case, (make, shape) = CASES[request.param[0]], NETWORKS[request.param[1]]
     source, x = filled(make()), batch(shape)
     source_state = state(source)
-    fresh = uq.convert(source, case.method, example_input=x, **case.options)
+    fresh = uq.convert(source, case.method, example_input=x, **case.options_for(source))
     model = fit(copy.deepcopy(fresh), labelled(source, shape))
     return SimpleNamespace(**locals())
 
@@ -50,7 +50,10 @@ def test_noise_off_equals_the_source(run):
     with torch.no_grad(), run.fresh.noise_off():
         prediction = run.fresh.predict(run.x)
         assert prediction.epistemic.max() == 0
-        if run.fresh.plan.exact:
+        if run.case.method == "duo":
+            partner = run.case.options_for(run.source)["partner"]
+            assert_close(run.fresh(run.x), (run.source(run.x) + partner(run.x)) / 2, **CLOSE)
+        elif run.fresh.plan.exact:
             assert_close(run.fresh(run.x), run.source(run.x), **CLOSE)
             assert_close(prediction.probs, run.source(run.x).softmax(1), **CLOSE)
 
@@ -93,7 +96,9 @@ def test_the_fast_path_agrees_with_the_plain_one(run):
     if run.case.method == "moments":
         assert any(fast for _, fast, *_ in run.model.sampler.programs.built)
     else:
-        assert run.model.sampler.runner.paths() == {"fused"}
+        assert all(
+            part.sampler.runner.paths() == {"fused"} for part in run.model.sampler.parts() or [run.model]
+        )
 
 
 def test_the_model_is_a_drop_in(run):
@@ -144,9 +149,12 @@ TASKS = {
 def test_every_method_serves_every_task(method, task, tmp_path):
     make, shape, targets_of, uncertainty_shape = TASKS[task]
     x, train = batch(shape), batch(shape, 48, seed=2)
-    model = uq.convert(
-        filled(make()), method, example_input=x, task=task, **FIRST_CASE_OF_METHOD[method].options
-    )
+    case, net = FIRST_CASE_OF_METHOD[method], filled(make())
+    if task not in case.tasks:
+        with pytest.raises(uq.UQError, match=task):
+            uq.convert(net, method, example_input=x, task=task, **case.options_for(net))
+        return
+    model = uq.convert(net, method, example_input=x, task=task, **case.options_for(net))
     fit(model, (train, targets_of(train)))
     assert model.predict(x).epistemic.max() > 0
     uq.calibrate(model, (-train, targets_of(-train)))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from commands import run
 from method_table import FIRST_CASE_OF_METHOD
-from networks import TinyResNet, batch, filled
+from networks import TinyResNet, batch, filled, small_cnn
 
 import uqconvert as uq
 from uqconvert import extend, methods
@@ -73,7 +73,9 @@ def test_a_method_that_is_not_registered_is_not_found_or_saved(installed, tmp_pa
 
 @pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
 def test_the_packages_own_methods_keep_the_contract(method):
-    extend.check_method(methods.method_class(method)(**FIRST_CASE_OF_METHOD[method].options))
+    options = FIRST_CASE_OF_METHOD[method].options_for(net := filled(small_cnn()))
+    given = (net, batch((3, 8, 8), 48)) if "partner" in options else ()
+    extend.check_method(methods.method_class(method)(**options), *given)
 
 
 class Faulty(extend.NoiseLayer):

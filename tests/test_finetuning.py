@@ -86,7 +86,7 @@ def test_without_labels_the_source_is_distilled(data):
 
 
 def test_a_model_without_batch_norm_asks_for_images():
-    with pytest.raises(uq.UQError, match="folder of images"):
+    with pytest.raises(uq.UQError, match="Pass images or texts"):
         tuned(None, filled(vit()))
 
 

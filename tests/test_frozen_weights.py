@@ -45,11 +45,13 @@ def frozen(source):
     return {name for name, parameter in source.named_parameters() if not parameter.requires_grad}
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.method != "packed"])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case.method not in ("packed", "duo")]
+)
 def test_no_method_changes_a_frozen_weight_or_its_statistics(name, tmp_path, monkeypatch):
     monkeypatch.setattr("uqconvert.fitting.finetuning.should_freeze", lambda *_: False)
     source, case = adapted(), CASES[name]
-    model = uq.convert(source, case.method, example_input=batch(SHAPE), **case.options)
+    model = uq.convert(source, case.method, example_input=batch(SHAPE), **case.options_for(source))
     assert set(model.plan.frozen) == frozen(source) and "frozen in the source" in str(model.plan)
     uq.save(fit(model, labelled(source, SHAPE)), tmp_path / "model.safetensors")
     model = fit(

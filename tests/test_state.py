@@ -81,7 +81,8 @@ def test_a_calibration_survives_all_that_keeps_the_weights():
         model.double().float(),
     ):
         assert_close(figures(same), expected)
-    assert model.half().predict(X).is_ood is not None
+    with pytest.warns(uq.UQWarning, match="Rounding to torch.float16"):
+        assert model.half().predict(X).is_ood is not None
 
 
 @pytest.mark.filterwarnings("error::uqconvert.UQWarning")

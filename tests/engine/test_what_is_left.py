@@ -72,6 +72,10 @@ class TwoHeads(nn.Module):
 
 @pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
 def test_the_plan_names_a_second_head(method):
-    summary = uq.convert(filled(TwoHeads()), method, example_input=batch((6,)), start="all").plan.summary()
+    options = FIRST_CASE_OF_METHOD[method].options_for
+    model = uq.convert(
+        net := filled(TwoHeads()), method, example_input=batch((6,)), start="all", **options(net)
+    )
+    summary = model.plan.summary()
     assert "'years'" in summary and "second head is left unconverted: age." in summary
-    assert "main output" not in uq.convert(filled(mlp()), method).plan.summary()
+    assert "main output" not in uq.convert(filled(mlp()), method, **options(mlp())).plan.summary()

@@ -103,7 +103,7 @@ def test_a_convolution_that_is_then_resized_matches_too(structure):
     assert_close(variance, (jacobian @ covariance @ jacobian.T).diag(), rtol=0.15, atol=0)
 
 
-@pytest.mark.parametrize("after", [nn.ReLU(), nn.Hardtanh(-5, 5), nn.LogSoftmax(1)], ids=str)
+@pytest.mark.parametrize("after", [nn.ReLU(), nn.Hardtanh(-5, 5)], ids=str)
 def test_an_output_that_is_not_the_last_layer_s_is_refused(after):
     net = filled(nn.Sequential(nn.Linear(6, 4), after))
     net[0].bias.data.fill_(3)

@@ -201,7 +201,7 @@ def test_methods_that_train_nothing_refuse_an_optimizer_and_data_with_nan(method
         model.attach(torch.optim.SGD(model.parameters(), 0.1))
     x, y = labelled(filled(mlp()), (6,), 96)
     x[::4] = torch.nan
-    with pytest.raises(uq.UQError, match="NaN"):
+    with pytest.raises(uq.UQError, match="Example 0 .* nan"):
         uq.finetune(model, (x, y), **QUIET)
     assert not model.sampler.is_fitted()
 

@@ -122,7 +122,9 @@ def test_every_method_learns_from_text_and_padding_changes_nothing(tmp_path, nam
         with pytest.raises(uq.UQError):
             uq.convert(network(), case.method, tokenizer=backend(), **case.options)
         return
-    model = fit(uq.convert(network(), case.method, tokenizer=backend(), **case.options), reviews(48))
+    model = fit(
+        uq.convert(network(), case.method, tokenizer=backend(), **case.options_for(network())), reviews(48)
+    )
     together = model.predict(model.preprocess(TEXTS))
     uq.save(model, tmp_path / "a.safetensors")
     alone = (loaded := uq.load(tmp_path / "a.safetensors")).predict(loaded.preprocess(TEXTS[:1]))

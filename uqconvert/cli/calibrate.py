@@ -33,7 +33,7 @@ from uqconvert.tasks import TASKS
 def calibrate(
     file: Annotated[
         str,
-        typer.Argument(metavar="MODEL", help="A checkpoint, a timm name, hf-hub:NAME or a converted model."),
+        typer.Argument(metavar="FILE", help="A checkpoint, a timm name, hf-hub:NAME or a converted model."),
     ],
     val: Annotated[
         Path, typer.Option(metavar="DIR", help="Labelled data that the model has not been trained on.")

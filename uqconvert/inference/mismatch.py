@@ -26,6 +26,9 @@ _latest: ContextVar[dict[Hashable, Inputs] | None] = ContextVar("latest_batch", 
 class Model(Protocol):
     sampler: Any
 
+    @property
+    def task(self) -> Any: ...
+
     def probe_inputs(self) -> Inputs: ...
 
 
@@ -120,7 +123,12 @@ def require_fitting(model: Model, inputs: Inputs) -> None:
             f"The network fails on inputs of shape {_described(inputs)}: {brief(given)}.",
             _remedy(inputs, known),
         ) from given
-    if given.ndim != usual.ndim or given.shape[:2] != (inputs.batch_size, *usual.shape[1:2]):
+    axis = model.task.output_axis if usual.ndim > 1 else 0
+    if (
+        given.ndim != usual.ndim
+        or len(given) != inputs.batch_size
+        or (axis and given.shape[axis] != usual.shape[axis])
+    ):
         raise UQError(
             f"On inputs of shape {_described(inputs)} the network returns {tuple(given.shape)}, "
             f"where the task needs outputs like {tuple(usual.shape)}.",

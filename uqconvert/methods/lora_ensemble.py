@@ -134,14 +134,12 @@ class LoraEnsemble(Method[Sampler]):
     def build(self, setup: Setup) -> Sampler:
         net, head = setup.net, setup.plan.head
         heads = [] if head is None else [MemberHead(net, head.path, self.members)]
-        for edit in setup.plan.edits:
-            if head is None or edit.path != head.path:
-                layer: Any = module_at(net, edit.path)
-                update = _Update(edit.path, layer, self.members, edit.settings["rank"], self.gain)
-                replace_module(net, layer, LowRankLayer(layer, update.to(layer.weight)))
-        return (LoraSampler if len(setup.plan.edits) > len(heads) else NetworkSampler)(
-            net, heads, members=self.members
-        )
+        edits = [edit for edit in setup.plan.edits if head is None or edit.path != head.path]
+        for edit in edits:
+            layer: Any = module_at(net, edit.path)
+            update = _Update(edit.path, layer, self.members, edit.settings["rank"], self.gain)
+            replace_module(net, layer, LowRankLayer(layer, update.to(layer.weight)))
+        return (LoraSampler if edits else NetworkSampler)(net, heads, members=self.members)
 
     def recipe_for(self, model: Predictor[Sampler]) -> Recipe:
         return _NEW_TASK if model.origin.output is None else self.recipe

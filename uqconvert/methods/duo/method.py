@@ -116,7 +116,7 @@ class Duo(CompositeMethod[DuoSampler]):
         counts = [sum(parameter.numel() for parameter in part.parameters()) for part in (source, partner)]
         plan = Plan(
             (Edit("partner", "a second network, whose logits are added"),),
-            notes=(describe_partner(name, source, partner),),
+            notes=(*source.plan.notes, describe_partner(name, source, partner)),
             source_parameters=counts[0],
             added_parameters=counts[1],
         )

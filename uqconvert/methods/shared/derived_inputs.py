@@ -42,7 +42,7 @@ def derived(
         share = min(wanted.crop_pct / given.crop_pct, 1) if crops else 1
         if share == 1 and given.input_size[1:] == wanted.input_size[1:]:
             return x
-        height, width = (round(side * (1 - share) / 2) for side in given.input_size[1:])
+        height, width = (round(side * (1 - share) / 2) for side in map(int, x.shape[-2:]))
         return _resized(F.pad(x, (-width, -width, -height, -height)), wanted)
 
     return inputs.map(lambda x: convert(x) if x.is_floating_point() else x)

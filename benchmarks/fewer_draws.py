@@ -1,0 +1,63 @@
+"""ABNN on ResNet-50 with a mean of 3 draws, beside its own 9 and torch-uncertainty's 9.
+
+DATA holds imagenet-sample. It needs `pip install torch-uncertainty==0.13.0`. The model is not fine-tuned, and the
+peer draws noise for each element where ours draws it for each channel.
+"""
+
+import argparse
+import copy
+import time
+from pathlib import Path
+
+import peers
+import timm
+import torch
+from common import median_seconds, print_table
+
+import uqconvert as uq
+from uqconvert.evaluation.opening import open_for
+from uqconvert.metrics import auroc
+
+CALIBRATING, TIMED_BATCHES = 0.25, 2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    net = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    full = uq.convert(net, "abnn", alpha=0.01)
+    test, val = open_for(full, parser.parse_args().data / "imagenet-sample").hold_out(CALIBRATING, seed=0)
+    fewer = uq.calibrate(copy.deepcopy(full), val, coverage=None, false_alarm=None, mean_draws=3)
+    full.task = fewer.task
+    batches, rows = list(test.batches(8)), []
+    labels = torch.cat([y for _, y in batches])
+    peer = peers.torch_uncertainty_abnn(net, 9)
+    work = {"peer": lambda: [peer(x) for x, _ in batches[:TIMED_BATCHES]]}
+    seconds = median_seconds(work, 1, time.process_time)["peer"] / TIMED_BATCHES
+    for name, model in (("9 draws", full), ("`mean_draws=3`", fewer)):
+        model.predict(batches[0][0])
+        started = time.process_time()
+        found = [model.predict(x) for x, _ in batches]
+        speed = seconds * len(batches) / (time.process_time() - started)
+        wrong, draws = (
+            torch.cat([p.label for p in found]) != labels,
+            [9 if p.draws is None else p.draws.float().mean() for p in found],
+        )
+        areas = (
+            auroc(torch.cat([getattr(p, score) for p in found]), wrong) for score in ("entropy", "epistemic")
+        )
+        by_confidence = auroc(-torch.cat([p.confidence for p in found]), wrong)
+        rows.append(
+            [
+                name,
+                f"{sum(draws) / len(draws):.2f}",
+                f"{speed:.1f}",
+                *(f"{100 * a:.1f}" for a in (by_confidence, *areas)),
+            ]
+        )
+    scores = (f"Error AUROC: {name}" for name in ("confidence", "entropy", "mutual information"))
+    print_table(["ABNN", "Mean draws", "Speed / torch-uncertainty's", *scores], rows)
+
+
+if __name__ == "__main__":
+    main()
