@@ -73,7 +73,7 @@ class Trial:
                 {"source": plain, "own": lambda: model.predict(self.x)}, 2, time.process_time
             )
         found = {"accuracy": first["accuracy"], "nll": first["nll"], "cost": times["own"] / times["source"]}
-        return found | {"seconds": seconds} | {"shifted": each["nll"] for each in shifted}
+        return found | {"seconds": seconds} | ({"shifted": shifted[0]["nll"]} if shifted else {})
 
     def baselines(self, source: uq.UncertainModel) -> Rows:
         yield "source", self.row(source)
@@ -86,7 +86,9 @@ class Trial:
             "accuracy": (logits.argmax(1) == y).float().mean().item(),
             "nll": F.cross_entropy(logits / best, y).item(),
         }
-        return found | {"shifted": F.cross_entropy(z / best, labels).item() for z, labels in shifted}
+        return found | (
+            {"shifted": F.cross_entropy(shifted[0][0] / best, shifted[0][1]).item()} if shifted else {}
+        )
 
 
 def resnet20(trial: Trial) -> Rows:
@@ -98,8 +100,8 @@ def resnet20(trial: Trial) -> Rows:
     yield "source + views", trial.row(viewed)
     yield "source + views, `mean_draws=3`", trial.row(trial.calibrated(source.with_views(True), mean_draws=3))
     duo = uq.convert(viewed, "duo", **{"partner": PARTNER, "seed": trial.seed} | trial.options)
-    seconds = trial.trained(duo, folder / "train", 3)
-    yield "`duo` of source + views, `--finetune 3`", trial.row(trial.calibrated(duo), seconds)
+    seconds = trial.trained(duo, folder / "train", 2)
+    yield "`duo` of source + views, `--finetune 2`", trial.row(trial.calibrated(duo), seconds)
     yield "its partner alone", trial.row(duo.partner_model(), seconds)
 
 
@@ -155,8 +157,9 @@ def new_task(trial: Trial, net: nn.Module, train: Any, sets: list[Path], **conve
     logits = [
         (F.linear(x, *probe), y) for x, y in (outputs(each, features) for each in (trial.val, *trial.tests))
     ]
-    untempered = {"nll": F.cross_entropy(*logits[1]).item()} | {
-        "shifted": F.cross_entropy(*z).item() for z in logits[2:]
+    untempered = {
+        name: F.cross_entropy(*each).item()
+        for name, each in zip(("nll", "shifted"), logits[1:], strict=False)
     }
     yield "source (a linear probe)", trial.of_logits(*logits) | untempered
     yield "source + temperature", trial.of_logits(*logits)

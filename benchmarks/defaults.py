@@ -55,8 +55,8 @@ CAPS = {
     "cifar10-resnet20": Caps(1200, 300, 400),
     "imagenet-resnet18": Caps(250, 100, 150),
     "pacs-resnet18": Caps(1000, 100, 200),
-    "pacs-dinov2": Caps(1000, 100, 200),
-    "sst2-distilbert": Caps(1000, 100, 200),
+    "pacs-dinov2": Caps(1000, 100, 120),
+    "sst2-distilbert": Caps(1000, 100, 120),
 }
 SIZES = ("little", "more")
 

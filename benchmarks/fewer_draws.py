@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     net = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
-    full = uq.convert(net, "abnn", alpha=0.01)
+    full = uq.convert(net, "abnn")
     test, val = open_for(full, parser.parse_args().data / "imagenet-sample").hold_out(CALIBRATING, seed=0)
     fewer = uq.calibrate(copy.deepcopy(full), val, coverage=None, false_alarm=None, mean_draws=3)
     full.task = fewer.task

@@ -90,11 +90,8 @@ def test_every_ending_gives_the_model_of_its_logits_and_stays_a_drop_in(name, wr
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
 @pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
 def test_every_method_fits_saves_and_scores_a_network_that_ends_in_softmax(method, tmp_path):
-    body, shape, options = (
-        filled(TinyResNet()),
-        (3, 8, 8),
-        FIRST_CASE_OF_METHOD[method].options_for(TinyResNet()),
-    )
+    body, shape = filled(TinyResNet()), (3, 8, 8)
+    options = FIRST_CASE_OF_METHOD[method].options_for(Ended(body, same))
     x, data = batch(shape), labelled(body, shape)
     sources = [Ended(body, end).eval() for end in (nn.Softmax(1), same)]
     model, reference = (fit(uq.convert(net, method, example_input=x, **options), data) for net in sources)

@@ -11,6 +11,7 @@ from uqconvert import UQError, UQWarning
 from uqconvert.data.preprocessing import TextPreprocessing
 from uqconvert.data.sources import DataSpec, open_data
 from uqconvert.data.targets import ClassIndices, LabelSets, Numbers, Tags
+from uqconvert.data.text_tables import read_text_table
 
 AWKWARD = [
     'She said "good", twice; then left',
@@ -194,3 +195,8 @@ def test_tags_that_could_be_one_class_or_two_are_refused(tmp_path):
     path = write_conll(tmp_path / "a.conll", [[("Anna", "B-person"), ("a", "B-percent")]])
     with pytest.raises(UQError, match="B-percent, B-person"):
         opened(path, Tags(5), TAGS)
+
+
+def test_a_json_array_reads_like_json_lines(tmp_path):
+    (path := tmp_path / "a.json").write_text('[\n {"text": "good film"},\n {"text": "dull, very dull"}\n]')
+    assert list(read_text_table(path).texts("text")) == ["good film", "dull, very dull"]

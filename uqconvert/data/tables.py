@@ -199,10 +199,14 @@ def _delimiter(text: str) -> str:
     rows = [row.strip(" ") for row in head.split("\n") if re.search(r"\w", row)]
     sample = "\n".join(rows[len(rows) * 2 // 3 :])
     sample = "\n".join(_EDGE_OF_IMAGE_CELL.findall(sample)) or sample
+    return sniffed_delimiter(_REPEATED.sub("", sample), _DELIMITERS)
+
+
+def sniffed_delimiter(sample: str, choices: str) -> str:
     sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
+    sniffer.preferred = list(choices)
     try:
-        return sniffer.sniff(_REPEATED.sub("", sample), _DELIMITERS).delimiter
+        return sniffer.sniff(sample, choices).delimiter
     except csv.Error:  # A single column has no delimiter.
         return ","
 

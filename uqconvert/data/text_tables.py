@@ -1,19 +1,15 @@
 """Tables of texts: read CSV, TSV and JSON Lines, and tell the text columns from the labels. It needs no torch."""
 
-import csv
-import io
 import json
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from uqconvert.data.label_files import LABEL_HEADERS
 from uqconvert.data.names import listing, plain
-from uqconvert.data.tables import Table, read_grid, with_header
+from uqconvert.data.tables import Table, read_grid, sniffed_delimiter, with_header
 from uqconvert.data.text import read_text
 from uqconvert.errors import UQError, brief
 from uqconvert.messages import note, warn
@@ -31,6 +27,7 @@ _TEXT_HEADERS = (
 )
 _BOOKKEEPING = re.compile(r"(.* )?(id|idx|uuid)|index|split")
 _SAMPLE_ROWS = 200
+_WORDS = re.compile(r'"(?:[^"]|"")*"|[,;] |[^,;|\t\n]+')
 _LONGEST_NAME = 4  # In words.
 # Scripts from Thai onwards may have no spaces between words.
 _PROSE = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]|[\u0e00-\u1fff\u2e80-\ud7ff]")
@@ -62,21 +59,14 @@ def warn_of_gaps(source: str, unit: str, rows: Sequence[int]) -> None:
 
 
 def _dialect(text: str) -> tuple[str, str]:
-    """Prose is full of commas and semicolons, so the delimiter is the one that gives rows of one width."""
-
-    def regular_rows(delimiter: str) -> int:
-        try:
-            rows = list(islice(filter(any, csv.reader(io.StringIO(text), delimiter=delimiter)), _SAMPLE_ROWS))
-        except csv.Error:
-            return 0
-        width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
-        return count if width > 1 and 2 * count > len(rows) else 0
-
+    """Prose is full of commas and semicolons, so quoted cells and marks that a space follows are not sniffed."""
     lines = [line.split("\t") for line in text.split("\n") if line.strip()]
     if len(set(map(len, lines))) == 1 and len(lines[0]) > 1:
         # Many TSV files quote nothing, and there a quotation mark that opens a text would swallow later rows.
         return "\t", "\n".join("\t".join(map(_quoted, line.split("\t"))) for line in text.split("\n"))
-    return max(",\t;|", key=regular_rows), text
+    return sniffed_delimiter(
+        _WORDS.sub("x", "\n".join(text.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS])), ",\t;|"
+    ), text
 
 
 def _quoted(cell: str) -> str:
@@ -84,17 +74,20 @@ def _quoted(cell: str) -> str:
 
 
 def _json_lines(path: Path) -> Table:
-    rows = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    """Or one JSON array, whose items then count as the rows."""
+    text, rows = read_text(path), {}
+    for number, line in enumerate(
+        [text] if (is_array := text.lstrip().startswith("[")) else text.split("\n"), 1
+    ):
         try:
             if line.strip():
-                rows[number] = json.loads(line)
+                rows |= dict(enumerate(json.loads(line), 1)) if is_array else {number: json.loads(line)}
         except (ValueError, RecursionError) as error:
             raise UQError(
                 f"{path}, line {number}, is not valid JSON: {brief(error)}.", "Write one JSON object a line."
             ) from error
-        if not isinstance(rows.get(number, {}), dict | str):
-            raise UQError(f"{path}, line {number}, is not a JSON object.", "Write one JSON object a line.")
+    for number in (number for number, row in rows.items() if not isinstance(row, dict | str)):
+        raise UQError(f"{path}, line {number}, is not a JSON object.", "Write one JSON object a line.")
     if not rows:
         raise UQError(f"{path} is empty.", "Write one JSON object a line.")
     return records_table(

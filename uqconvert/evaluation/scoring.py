@@ -18,7 +18,7 @@ from uqconvert.graph.inputs import Inputs
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.mismatch import explaining
 from uqconvert.inference.predictor import Predictor
-from uqconvert.inference.sampler import Request, Sampler
+from uqconvert.inference.sampler import NetworkSampler, Request, Sampler
 from uqconvert.inference.state import Calibration
 from uqconvert.messages import progress as progress_bar
 from uqconvert.tasks import Task
@@ -43,10 +43,19 @@ class Figures(NamedTuple):
 
 def batch_size_for(model: Predictor[Sampler]) -> int:
     """Small enough for a processor's cache, and for the maps of a segmentation to fit in memory."""
+    sampler = model.sampler
+    # Weights that are drawn again for each batch cost more than a cache miss does.
+    factor = (
+        8
+        if isinstance(sampler, NetworkSampler) and not sampler.runner.keeps_draws(sampler.count(None))
+        else 1
+    )
     if model.preprocessing is not None and model.preprocessing.batch_size is not None:
-        return model.preprocessing.batch_size
+        return model.preprocessing.batch_size * min(factor, 4)
     shapes = [tensor.shape for tensor in model.probe_inputs().tensors()]
-    size = min(max(_INPUT_ELEMENTS_PER_BATCH // sum(math.prod(shape[1:]) for shape in shapes), 8), 256)
+    size = min(
+        max(_INPUT_ELEMENTS_PER_BATCH // sum(math.prod(shape[1:]) for shape in shapes), 8) * factor, 256
+    )
     if isinstance(model.task.reader, Masks):
         return max(min(size, _MAP_ELEMENTS_PER_BATCH // (model.task.outputs * math.prod(shapes[0][2:]))), 1)
     return size

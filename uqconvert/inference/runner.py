@@ -78,6 +78,11 @@ class Runner:
         with self.under(draw), recording(features, self.net):
             return inputs.call(self.net)
 
+    def keeps_draws(self, count: int) -> bool:
+        """Roughly, whether the weights of this many draws stay in memory between batches."""
+        tensors = (getattr(*slots[0]) for slots in self.slots.values())
+        return 2 * count * sum(tensor.nbytes for tensor in tensors if tensor is not None) <= _CACHE_BYTES
+
     def paths(self) -> set[Literal["fused", "unfused", "plain"]]:
         """How the inputs that it has seen are run."""
         programs = [built.program for built in self.built.values()]

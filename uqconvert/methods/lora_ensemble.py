@@ -102,7 +102,7 @@ class LoraEnsemble(Method[Sampler]):
     """
 
     name = "lora-ensemble"
-    recipe = Recipe(optimizer="adam", lr=1e-4, epochs=1, batch_size=32, augment=False, max_gradient_norm=1.0)
+    recipe = Recipe(optimizer="adam", lr=1e-3, epochs=1, batch_size=32, augment=False, max_gradient_norm=1.0)
 
     members: int = option(4, "The number of members.", at_least=2, at_most=MAX_MEMBERS)
     rank: int | None = option(

@@ -167,15 +167,18 @@ class TextPreprocessing(Preprocessing):
     def word_starts(self, batch: Mapping[str, Any]) -> Tensor:
         """The first token of each word. It depends on the ids alone, so an export finds the same ones."""
         ids = batch[IDS]
-        special, continues, open_ended = (
+        special, continues, open_ended, blank = (
             table.to(ids.device)[ids.clamp_max(len(table) - 1)] for table in self._kinds_of_token
         )
-        inside = continues & torch.cat([torch.zeros_like(open_ended[:, :1]), open_ended[:, :-1]], 1)
+        after_open, after_blank = (
+            torch.cat([torch.zeros_like(t[:, :1]), t[:, :-1]], 1) for t in (open_ended, blank)
+        )
+        inside = (continues & after_open) | after_blank
         return ~special & ~inside & (batch[MASK] != 0 if batch.get(MASK) is not None else ids != self.pad_id)
 
     @cached_property
     def _kinds_of_token(self) -> tuple[Tensor, ...]:
-        """For each id: whether it is markup, can continue a word, and can be continued."""
+        """For each id: whether it is markup, can continue a word, can be continued, and is only the space before a word."""
         backend, size = self.backend, max(self.backend.get_vocab().values()) + 1
         markup = {*backend.encode("").ids, self.pad_id}
         # Tokenizers mark the inside of a word in many ways, but all decode it with no space before it.
@@ -191,7 +194,8 @@ class TextPreprocessing(Preprocessing):
         open_ended = [
             (bool(prefix) or edges[1]) and token not in markup for token, edges in enumerate(letters)
         ]
-        return tuple(map(torch.tensor, ([token in markup for token in range(size)], continues, open_ended)))
+        special, blank = [token in markup for token in range(size)], [set(text) == {" "} for text in twice]
+        return tuple(map(torch.tensor, (special, continues, open_ended, blank)))
 
     def describe(self) -> str:
         length = f"at most {self.max_length} tokens" if self.max_length else "any length"

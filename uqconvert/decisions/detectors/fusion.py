@@ -23,18 +23,23 @@ class _Part(NamedTuple):
     share_of_budget: int
 
 
-# Saved files hold these keys. The head's input and the late feature overlap, so each weighs a little less.
+# Saved files hold these keys. Two parts read the head's input, so each weighs half.
 _PARTS = {
     "gen": _Part(Gen(), 1.5, 0),
     "entropy": _Part(Entropy(), 1.5, 0),
-    "head": _Part(Mahalanobis(), 1.0, 3),
+    "head": _Part(Mahalanobis(), 0.5, 3),
+    "neighbours": _Part(NearestNeighbours(bank=2048), 0.5, 1),
     "late": _Part(Mahalanobis(LATE), 1.0, 1),
     "early": _Part(EarlyFeatures(), 1.25, 1),
     "knn": _Part(NearestNeighbours(), 1.25, 1),
     "partner": _Part(Mahalanobis(PARTNER), 2.5, 3),
 }
 # These parts see nothing but the head's input. They count in full once it varies in this many directions.
-_BEHIND_THE_HEAD, _DIMENSIONS_FOR_FULL_WEIGHT, _LEAST_WEIGHT = ("gen", "entropy", "head"), 5, 0.02
+_BEHIND_THE_HEAD, _DIMENSIONS_FOR_FULL_WEIGHT, _LEAST_WEIGHT = (
+    ("gen", "entropy", "head", "neighbours"),
+    5,
+    0.02,
+)
 _REFERENCE_ROWS, _BYTES_FOR_P_VALUES = 100_000, 1024
 
 
@@ -43,7 +48,7 @@ class Auto(StreamingDetector):
     """Fisher's sum, -sum w_j log p_j, where p_j is a part's p-value on held-out familiar data.
 
     The parts are GEN (or the entropy), Mahalanobis++ on the head's input and on the late feature, the early
-    features, a duo's partner and, for a table, nearest neighbours.
+    features, nearest neighbours (of the head's input, or of a table's row), and a duo's partner.
     Fine-tuning on few classes can collapse the head's input onto
     a line, which shows nothing but the answer; the parts that depend on it then get a small weight w. After
     Dadalto et al., "Combine and Conquer: A Meta-Analysis on Data Shift and Out-of-Distribution Detection", 2024.
@@ -81,6 +86,9 @@ def _parts_for(observation: Observation) -> list[str]:
     if has_classes and len(observation.features) == 1:
         # On the head alone, `early` only adds its length, which misleads on pixels but shows a far regression.
         del needs["early"]
+    if LATE in observation.features and INPUT not in observation.features:
+        # A table has neighbours of its own, and a map has too many pixels to search for.
+        needs["neighbours"] = HEAD
     return ["gen" if has_classes else "entropy", *(p for p in needs if needs[p] in observation.features)]
 
 
