@@ -82,9 +82,9 @@ def compare(
     if result.model is not None:
         save(result.model, output)
         note(f"Saved {result['winner']} as {output}")
-    print_result(result, as_json)
     if report:
         write_report(result, report, result.model, result.model and open_for(result.model, val, "val"))
+    print_result(result, as_json)
 
 
 with_flags(

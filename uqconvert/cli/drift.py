@@ -40,12 +40,12 @@ def drift(
     data = open_inputs(model, inputs)
     result = drifting.drift(model, data, significance=significance, progress=True)
     result |= {"file": str(file), "data": ", ".join(map(str, inputs))}
+    if report and is_first_process():
+        write_report(result, report, model, data)
     if as_json:
         print(json.dumps(result))
     else:
         print(result["sentence"], end="\n\n")
         print_findings(findings_of_drift(Drift.model_validate(result)))
-    if report and is_first_process():
-        write_report(result, report, model, data)
     if fail_on_drift and result["drifted"]:
         raise typer.Exit(DRIFTED)

@@ -65,6 +65,6 @@ def evaluate(
     result |= {"file": str(file), "data": str(data)}
     if "source" not in result and model.origin.output is not None:
         note("The file no longer holds the source. Pass --source to score it too.")
-    print_result(result, as_json)
     if report and is_first_process():
         write_report(result, report, model, test)
+    print_result(result, as_json)

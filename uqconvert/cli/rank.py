@@ -44,10 +44,10 @@ def rank(
     opened = ranking.open_to_rank(model, data, by, target or ())
     found = ranking.rank(model, opened, by, top, progress=True)
     found.about = found.about.model_copy(update={"file": str(file), "data": str(data)})
+    if report and is_first_process():
+        write_report(found, report, model, opened)
     show(found)
     if len(found) < min(top, found.examples):
         note(
             f"Only {len(found)} of {found.examples} inputs are listed. The others are unfamiliar, or near copies."
         )
-    if report and is_first_process():
-        write_report(found, report, model, opened)

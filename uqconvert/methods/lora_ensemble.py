@@ -26,7 +26,7 @@ from uqconvert.training.loop import Recipe
 _CONVOLUTIONS = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
 _HIGHEST_RANK, _SHARE_ADDED, _HEAD_RATE = 8, 0.045, 3
 _NEW_TASK = Recipe(
-    optimizer="adam", lr=1e-3, epochs=3, batch_size=32, augment=False, max_gradient_norm=1.0, fewest_steps=100
+    optimizer="adam", lr=1e-3, epochs=3, batch_size=32, augment=False, max_gradient_norm=1.0, fewest_steps=90
 )
 
 
