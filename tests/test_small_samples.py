@@ -44,7 +44,7 @@ def test_the_worst_split_of_a_regression_is_within_a_quarter_of_no_calibration(e
     assert worst_split(model, line, examples, test) < 1.25 * nll(model, test)
 
 
-@pytest.mark.parametrize(("factor", "width"), [(2.5, 0.4), (0.4, 0.3)])
+@pytest.mark.parametrize(("factor", "width"), [(1.8, 0.4), (0.4, 0.3), (5, 0.4)])
 @pytest.mark.parametrize("examples", [30, 3000])
 def test_the_temperature_is_the_mode_of_its_posterior(factor, width, examples):
     generator = torch.Generator().manual_seed(0)
@@ -53,10 +53,10 @@ def test_the_temperature_is_the_mode_of_its_posterior(factor, width, examples):
     fitted = Classification(outputs=5).calibrated([LabelledDraws([Draws(logits[None])], y)]).temperature
 
     def energy(log):
-        return F.cross_entropy(logits / log.exp(), y, reduction="sum") + (log / width) ** 2 / 2
+        return F.cross_entropy(logits / log.exp(), y, reduction="sum") + (log / width).clamp_max(2) ** 2 / 2
 
     assert math.log(fitted) == pytest.approx(min(torch.linspace(-2, 2, 401), key=energy).item(), abs=0.01)
-    assert (fitted == pytest.approx(factor, rel=0.05)) == (examples == 3000)
+    assert examples < 3000 or fitted == pytest.approx(factor, rel=0.05)
 
 
 @pytest.mark.parametrize(

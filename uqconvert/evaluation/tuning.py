@@ -158,6 +158,9 @@ def _most_noise(losses: Callable[[int], Tensor], count: int, start: int) -> tupl
     else:
         while chosen + 1 < count and surely_harmless(chosen + 1):
             chosen += 1
+        # Harm grows as the square of the noise, so the level under a steep rise passed by luck.
+        if start < chosen < count - 1 and rise(tried[chosen], tried[chosen + 1]).mean > 4 * _NLL_MARGIN:
+            chosen -= 1
     return chosen, tried[chosen].mean().item()
 
 
