@@ -98,7 +98,7 @@ def compare(
             if (left := distributed.agreed(deadline - time.monotonic())) <= 0:
                 raise UQError("The time budget ran out before it started.")
             note(f"Trying {cls.name}.")
-            options = conversion | ({"partner": partner} if cls.name == "duo" else {})
+            options: dict[str, Any] = conversion | ({"partner": partner} if cls.name == "duo" else {})
             fresh = partial(convert, net, cls.name, seed=seed, **options)
             if screen is not None and cls.name not in _FAVOURITES:
                 screen.check(
@@ -116,6 +116,7 @@ def compare(
             )
         # Graphs hold reference cycles, so the losers would otherwise stay in memory.
         gc.collect()
-    if screen is not None and (best := contest.best()) is not None and best.model is not None:
+    in_time = distributed.agreed(time.monotonic() < deadline)
+    if screen is not None and in_time and (best := contest.best()) is not None and best.model is not None:
         contest.add_views(best.model)
     return contest.result()

@@ -38,13 +38,14 @@ class Screen:
         allowance = _LATER_GAIN * (baseline.nll if "accuracy" in baseline.row.named else 1)
         if self.train is None or lead <= allowance or not leader.beats(baseline):
             return
+        settings.update(epochs=1, progress=False)
         model = fresh().to(self.source.device)
         try:
             with unguarded():
                 finetune(
                     model,
                     some_of(self.train, _TRAINING_EXAMPLES),
-                    **settings | {"epochs": 1, "progress": False},
+                    **settings,
                 )
             gain = rise(self._losses(model), self._source_losses)
         except UQError:

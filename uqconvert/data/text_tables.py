@@ -75,7 +75,8 @@ def _quoted(cell: str) -> str:
 
 def _json_lines(path: Path) -> Table:
     """Or one JSON array, whose items then count as the rows."""
-    text, rows = read_text(path), {}
+    text = read_text(path)
+    rows: dict[int, Any] = {}
     for number, line in enumerate(
         [text] if (is_array := text.lstrip().startswith("[")) else text.split("\n"), 1
     ):

@@ -1,5 +1,6 @@
 """LoRA-Ensemble (Halbheer et al., 2024): member m computes W x + B_m A_m x, over the frozen W."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -154,7 +155,9 @@ def _fault(site: Site, layer: Any) -> str | None:
         return "its parent reads its weight and never calls it"
     if not isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) or getattr(layer, "groups", 1) != 1:
         return "it is a grouped or transposed convolution, or no standard layer"
-    if type(layer).forward not in [cls.forward for cls in (nn.Linear, *_CONVOLUTIONS)]:
+    if inspect.getattr_static(layer, "forward") not in [
+        vars(cls)["forward"] for cls in (nn.Linear, *_CONVOLUTIONS)
+    ]:
         axis = site.channel_axis or -1
         plain = tuple(shape and shape[axis] for shape in (site.input_shape, site.output_shape)) == widths(
             layer

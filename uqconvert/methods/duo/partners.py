@@ -124,7 +124,7 @@ def _converted(
     is_text = isinstance(source.preprocessing, TextPreprocessing) and reads_text(net)
     example = None if is_text else derived(source.probe_inputs(), source.preprocessing, first)
     # Its own tokenizer is asked for, so that it can be compared with the source's.
-    own = {"tokenizer": None} if is_text and getattr(net.config, "name_or_path", "") else {}
+    own = {"tokenizer": None} if is_text and getattr(net.config, "name_or_path", False) else {}
     # A binary task would refuse a head of another width before it can be replaced.
     task = "multilabel" if source.task.outputs == 1 else source.task.name
     try:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from uqconvert.graph.features import HEAD, PARTNER, FeatureSite, choose_features
 from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.rewriting import first_weight
 from uqconvert.graph.survey import survey
 from uqconvert.inference.features import Features
 from uqconvert.inference.sampler import Request, Sampler
@@ -45,10 +46,10 @@ class DuoSampler(Sampler):
     def __init__(self, source: UncertainModel, partner: UncertainModel) -> None:
         super().__init__()
         self.first, self.second = source.requires_grad_(False), partner
-        has_head, like = partner.origin.output is not None, {"device": source.device, "dtype": source.dtype}
+        has_head, like = partner.origin.output is not None, first_weight(source)
         # A new head may have learnt next to nothing, so it counts only once validation data has weighed it.
-        self.register_buffer("weights", torch.tensor([0.5, 0.5] if has_head else [1.0, 0.0]).to(**like))
-        self.register_buffer("scales", torch.ones(2).to(**like))
+        self.register_buffer("weights", torch.tensor([0.5, 0.5] if has_head else [1.0, 0.0]).to(like))
+        self.register_buffer("scales", torch.ones(2).to(like))
         self.register_buffer("has_head", torch.tensor(has_head, device=source.device))
         self.register_buffer("is_weighted", torch.tensor(False, device=source.device))
         self.eval()
