@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from every_task import JOBS
 from method_table import CASES, FIRST_CASE_OF_METHOD, fit
-from networks import NETWORKS, batch, filled, labelled, mlp, segmenter
+from networks import NETWORKS, batch, filled, labelled
 from torch.testing import assert_close
 
 import uqconvert as uq
@@ -136,30 +137,21 @@ def test_save_and_load_round_trip(run, tmp_path):
     assert loaded.plan == run.model.plan
 
 
-TASKS = {
-    "binary": (lambda: mlp(1), (6,), lambda x: (x[:, 0] > 0).float(), (5,)),
-    "multilabel": (mlp, (6,), lambda x: (x[:, :4] > 0).float(), (5, 4)),
-    "segmentation": (segmenter, (3, 8, 8), lambda x: x.argmax(1), (5, 8, 8)),
-    "regression": (lambda: mlp(2), (6,), lambda x: x[:, :2] * 0.5, (5, 2)),
-}
-
-
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("name", [name for name in JOBS if name not in ("classification", "tokens")])
 @pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
-def test_every_method_serves_every_task(method, task, tmp_path):
-    make, shape, targets_of, uncertainty_shape = TASKS[task]
-    x, train = batch(shape), batch(shape, 48, seed=2)
-    case, net = FIRST_CASE_OF_METHOD[method], filled(make())
-    if task not in case.tasks:
-        with pytest.raises(uq.UQError, match=task):
-            uq.convert(net, method, example_input=x, task=task, **case.options_for(net))
+def test_every_method_serves_every_task(method, name, tmp_path):
+    job, case = JOBS[name], FIRST_CASE_OF_METHOD[method]
+    x, net = job.inputs(), job.net()
+    options = {"example_input": x, "task": job.task, **case.options_for(net)}
+    if not job.is_for(case):
+        with pytest.raises(uq.UQError, match=job.task):
+            uq.convert(net, method, **options)
         return
-    model = uq.convert(net, method, example_input=x, task=task, **case.options_for(net))
-    fit(model, (train, targets_of(train)))
+    model = fit(uq.convert(net, method, **options), job.data())
     assert model.predict(x).epistemic.max() > 0
-    uq.calibrate(model, (-train, targets_of(-train)))
+    uq.calibrate(model, job.data(seed=3))
     uq.save(model, tmp_path / "model.safetensors")
-    epistemic = uq.load(tmp_path / "model.safetensors", base=make()).predict(x).epistemic
-    assert epistemic.shape == uncertainty_shape and epistemic.min() >= 0
+    epistemic = uq.load(tmp_path / "model.safetensors", base=job.make()).predict(x).epistemic
+    assert epistemic.shape == (5, *job.rows) and epistemic.min() >= 0
     assert_close(epistemic, model.predict(x).epistemic)
-    assert uq.evaluate(model, (train, targets_of(train)))["model"]["nll"] is not None
+    assert uq.evaluate(model, job.data())["model"]["nll"] is not None

@@ -119,11 +119,16 @@ def data_config(net: nn.Module) -> dict[str, Any] | None:
     config = timm_models.data_config(net) or transformers_models.data_config(net) or {}
     if not config and (architecture := describe_network(net)).library == "torchvision":
         config = torchvision_models.data_config(architecture.name, architecture.options)
-    config |= getattr(net, _ORIGIN, {}).get("data") or {}
+    config |= stated_data_config(net) or {}
     for key in {"mean", "std"} & config.keys():
-        channels = config["input_size"][0] if "input_size" in config else len(config[key])
+        channels = config["input_size"][0] if config.get("input_size") else len(config[key])
         config[key] = tuple(config[key]) if len(config[key]) == channels else (fmean(config[key]),) * channels
     return config or None
+
+
+def stated_data_config(net: nn.Module) -> dict[str, Any] | None:
+    """What its file or its publisher said, or None if nobody has looked."""
+    return getattr(net, _ORIGIN, {}).get("data")
 
 
 def known_class_names(net: nn.Module) -> tuple[str, ...] | None:

@@ -8,25 +8,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from uqconvert.architectures import data_config, describe_network, known_class_names, remember
+from uqconvert.architectures import (
+    data_config,
+    describe_network,
+    known_class_names,
+    remember,
+    stated_data_config,
+)
+from uqconvert.checkpoints.image_processors import reads_images
 from uqconvert.data.names import listing
-from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing, resolve_preprocessing
+from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing
 from uqconvert.data.targets import Masks
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.copying import unwrapped, working_copy
 from uqconvert.graph.endings import reach_logits
-from uqconvert.graph.examples import guess_example
 from uqconvert.graph.frozen import frozen_names, is_wholly_frozen, settle_frozen
 from uqconvert.graph.heads import resize_head
 from uqconvert.graph.inputs import Inputs, main_output
 from uqconvert.graph.plan import Edit, Ending, Plan, Skip
 from uqconvert.graph.regions import region
-from uqconvert.graph.rewriting import first_weight, module_at
+from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Survey, survey
-from uqconvert.inference.mismatch import on_device
 from uqconvert.inference.noise import seeded_construction
 from uqconvert.inference.probe import Probe, digest
 from uqconvert.inference.sampler import Sampler
+from uqconvert.inference.source import weights_checksum
 from uqconvert.inference.state import Fit, Origin, Schema, State
 from uqconvert.libraries.purposes import refuse_unsupported, task_for, with_head
 from uqconvert.method import Method, Setup
@@ -34,9 +40,10 @@ from uqconvert.methods import method_class
 from uqconvert.methods.shared.composite import CompositeMethod, Composition
 from uqconvert.model import UncertainModel
 from uqconvert.options import check_names, check_range, options_of
+from uqconvert.preparing import example_and_preprocessing
 from uqconvert.tasks import Task, task_class
 from uqconvert.tasks.classes import ClassTask
-from uqconvert.tokenizing import check_token_axis, text_preprocessing
+from uqconvert.tokenizing import check_token_axis
 from uqconvert.verification import check_conversion, check_ending, check_source
 
 
@@ -84,7 +91,9 @@ def convert(
             )
         source = with_head(unwrapped(sources[0]), task, num_classes)
         if source is not unwrapped(sources[0]):
-            remember(source, data=data_config(unwrapped(sources[0])))
+            known = unwrapped(sources[0])
+            is_unread = reads_images(known) and stated_data_config(known) is None
+            remember(source, data=None if is_unread else data_config(known))
         copy, example, resolved = _copy_and_example(source, example_input, preprocessing, tokenizer, text)
         likelihood = task_class(task or "classification")(**task_options)
         settle_frozen(copy, method.train_frozen)
@@ -109,16 +118,9 @@ def _copy_and_example(
 ) -> tuple[nn.Module, Inputs, Preprocessing | None]:
     net = working_copy(source)
     refuse_unsupported(type(net))
-    preprocessing = text_preprocessing(net, tokenizer, text, preprocessing, example_input)
-    resolved = resolve_preprocessing(preprocessing, data_config(unwrapped(source)))
-    if example_input is not None:
-        example = Inputs.of(example_input).map(lambda tensor: tensor.detach().clone())
-    elif resolved is not None:
-        example = Inputs.of(resolved.example())
-    else:
-        example = guess_example(net)
-    weight = first_weight(net)
-    return net, on_device(example, weight), resolved
+    return net, *example_and_preprocessing(
+        unwrapped(source), net, example_input, preprocessing, tokenizer, text
+    )
 
 
 def _split_options(method: str | Method, task: str, options: dict[str, Any]) -> tuple[Method, dict[str, Any]]:
@@ -140,6 +142,11 @@ def _converted(
     class_names: Sequence[str] | None,
     num_classes: int | None,
 ) -> UncertainModel:
+    if found.example.whole and (not method.takes_graphs or method.views):
+        raise UQError(
+            f"{'Views need' if method.views else f'{method.name} needs'} inputs that can be cut into examples, and these are a graph's.",
+            "Use another method, such as mc-dropout, batch-ensemble, ensemble or swag.",
+        )
     found, task, head = _with_head(found, task, num_classes)
     check_ending(found, ending, task)
     names = _class_names(class_names, None if num_classes else known_class_names(source), task)
@@ -149,6 +156,7 @@ def _converted(
     plan = _plan(method, found, head, ending)
     sampler = build_sampler(method, Setup(found.net, plan, task, found.example))
     plan = replace(plan, added_parameters=_count(sampler) - plan.source_parameters)
+    origin = replace(origin, weights=weights_checksum(sampler.source_net()))
     state = State(task, Schema(preprocessing, names), Fit(untrained_head=num_classes is not None))
     model = UncertainModel(sampler, method, plan, origin, state)
     method.prepare(model)

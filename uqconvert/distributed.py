@@ -25,6 +25,10 @@ def rank() -> int:
     return dist.get_rank() if processes() > 1 else 0
 
 
+def uses_nccl() -> bool:
+    return processes() > 1 and "nccl" in dist.get_backend()
+
+
 @contextmanager
 def joined() -> Iterator[None]:
     """Join the processes that torchrun describes in the environment, each on its own GPU if there are any."""

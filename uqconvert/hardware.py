@@ -1,30 +1,52 @@
-"""The choice of device and precision."""
+"""The choice of device and precision, and all that differs between kinds of device."""
 
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
+from uqconvert import distributed
 from uqconvert.errors import UQError, brief
+from uqconvert.torch_internals import cpu_has_bfloat16
 
 _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_WITH_FLOAT64 = ("cpu", "cuda")
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if str(name).startswith("cuda"):
+        _require_a_gpu_each()
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UQError(f"The device '{name}' cannot be used: {brief(error)}.", "Use auto or cpu.") from error
 
 
+def _require_a_gpu_each() -> None:
+    processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if distributed.uses_nccl() and processes > gpus:
+        raise UQError(
+            f"This machine runs {processes} processes and has {gpus} GPU{'s' * (gpus != 1)}, but each process needs its own.",
+            f"Start torchrun with --nproc-per-node {gpus}, or pass --device cpu.",
+        )
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """For targets, which keep their type wherever the device has it."""
+    narrow = tensor.dtype == torch.float64 and device.type not in _WITH_FLOAT64
+    return (tensor.float() if narrow else tensor).to(device)
+
+
 def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
+    return device.type == "cpu" and cpu_has_bfloat16()
 
 
 def resolve_precision(name: str | None, device: torch.device, weights: torch.dtype) -> torch.dtype | None:
@@ -40,3 +62,41 @@ def resolve_precision(name: str | None, device: torch.device, weights: torch.dty
 
 def computing_in(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+def rounds_float32(device: torch.device) -> bool:
+    """Whether products of float32 numbers may lose digits there, as under TensorFloat-32.
+
+    An accelerator chooses its kernels by the sizes, so only the processor's setting can be found by trying.
+    """
+    if device.type != "cpu":
+        return True
+    x = torch.full((1, 64, 8, 8), 1 + 2**-14, dtype=torch.float32, device=device)
+    square = x.view(64, 64)
+    with torch.autocast("cpu", enabled=False):
+        return bool((square @ square).max() == 64 or F.conv2d(x, square[..., None, None]).max() == 64)
+
+
+def generator_states(device: torch.device) -> list[Tensor]:
+    """Of the global generators that code on `device` can draw from: the processor's, and then its own."""
+    own = [] if device.type in ("cpu", "meta") else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+def set_generator_states(states: list[Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states[0])
+    if len(states) > 1:
+        torch.get_device_module(device).set_rng_state(states[1], device)
+
+
+@contextmanager
+def generators_kept(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Put the global generators back afterwards. With a `seed`, they start from it."""
+    states = generator_states(device)
+    try:
+        if seed is not None:
+            # torch.manual_seed takes a millisecond for each kind of accelerator that is not in use.
+            (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+        yield
+    finally:
+        set_generator_states(states, device)

@@ -86,6 +86,8 @@ class Method(ABC, Generic[S]):
     varies_weights: ClassVar[bool] = False
     # Whether the amount of noise is `tune`'s or the user's. If not, calibration may narrow the draws' outputs.
     sets_own_noise: ClassVar[bool] = False
+    # False for a method that must run the network on single examples, or read a layer's rows as examples.
+    takes_graphs: ClassVar[bool] = True
 
     start: str | None = option(
         None, "Convert from this module on, in execution order; or all, last (stage) or head."

@@ -1,4 +1,7 @@
-"""Scores for predictions, usable alone on tensors. `probs` is [examples, classes]."""
+"""Scores for predictions, usable alone on tensors. `probs` is [examples, classes].
+
+They are worked out on the processor, in float64, wherever the tensors are.
+"""
 
 from typing import Any
 
@@ -72,7 +75,7 @@ def reliability(
     """The count, mean confidence and accuracy of each bin that is not empty. Equal values share a bin."""
     if bins < 1:
         raise UQError(f"bins={bins} is out of range.", "It must be at least 1.")
-    confidence = confidence.double().contiguous()
+    confidence, correct = confidence.detach().cpu().double().contiguous(), correct.cpu()
     if equal_mass:
         index = torch.searchsorted(confidence.sort().values, confidence) * bins // max(len(confidence), 1)
     else:
@@ -85,7 +88,7 @@ def reliability(
 
 def auroc(scores: Tensor, positive: Tensor) -> float:
     """The chance that a positive outscores a negative, with ties as a half. NaN without both kinds."""
-    positive = positive.bool()
+    scores, positive = scores.detach().cpu(), positive.cpu().bool()
     negatives, positives = scores[~positive].sort().values, scores[positive].contiguous()
     beaten = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
     return (beaten.double().sum() / (2 * len(negatives) * len(positives))).item()
@@ -93,9 +96,9 @@ def auroc(scores: Tensor, positive: Tensor) -> float:
 
 def _counts_by_threshold(scores: Tensor, positive: Tensor) -> tuple[Tensor, Tensor]:
     """From the highest score down: how many positives and negatives reach each. Ties move together."""
-    values, order = scores.sort(descending=True)
+    values, order = scores.detach().cpu().sort(descending=True)
     last_of_tie = torch.cat([values[1:] != values[:-1], values.new_ones(1).bool()])
-    positive = positive.bool()[order]
+    positive = positive.cpu().bool()[order]
     return positive.cumsum(0)[last_of_tie].double(), (~positive).cumsum(0)[last_of_tie].double()
 
 

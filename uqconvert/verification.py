@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from uqconvert.data.targets import LabelSets
+from uqconvert.data.targets import LabelSets, MaskStacks
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.inputs import Inputs
@@ -22,7 +22,8 @@ _EXAGGERATION = 100.0
 
 def check_source(found: Survey) -> None:
     output = found.output
-    if output.ndim == 0 or len(output) != found.example.batch_size or not output.is_floating_point():
+    has_batch = output.ndim and (found.example.whole or len(output) == found.example.batch_size)
+    if not has_batch or not output.is_floating_point():
         raise UQError(
             f"For a batch of 2 the network returns {output.dtype} of shape {tuple(output.shape)}.",
             "It must take and return the batch on axis 0, with logits or values as floats.",
@@ -54,7 +55,7 @@ def check_ending(found: Survey, ending: Ending | None, task: Task) -> None:
     """The task must put back the very function that was taken off, and must not add a second one."""
     if not isinstance(task, ClassTask):
         return
-    independent = task.outputs == 1 or isinstance(task.reader, LabelSets)
+    independent = task.outputs == 1 or isinstance(task.reader, LabelSets | MaskStacks)
     if ending is not None and ending.form != "logits" and ("sigmoid" in ending.form) != independent:
         other = "'classification'" if independent else "'multilabel'"
         raise UQError(

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from uqconvert.checkpoints.legacy_tar import BlockedError, is_legacy_checkpoint, read_legacy_checkpoint
 from uqconvert.errors import UQError, brief
 
 _AGAIN = "Download or copy it again."
@@ -43,6 +44,9 @@ class _Unread:
 
 
 _UNREAD = [
+    "torch.torch_version.TorchVersion",
+    # All but the first are what a defaultdict makes its values with.
+    *(f"builtins.{name}" for name in ("range", "list", "dict", "tuple", "int", "float", "bool", "str")),
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *(f"numpy.{name}" for name in ("dtype", "ndarray")),
     *(f"datetime.{name}" for name in ("datetime", "date", "timedelta", "timezone")),
@@ -56,6 +60,9 @@ _UNREAD = [
 _HARMLESS: list[Any] = [
     (argparse.Namespace, "argparse.Namespace"),
     (types.SimpleNamespace, "types.SimpleNamespace"),
+    # The safe reader fills only plain dicts and lists.
+    (lambda *_: {}, "collections.defaultdict"),
+    (lambda *_: [], "collections.deque"),
     *((_Unread, name) for name in _UNREAD),
 ]
 
@@ -80,6 +87,8 @@ def read(path: Path, trust_pickle: bool) -> tuple[Any, dict[str, str]]:
     if start.startswith(b"PK"):
         _check_archive(path)
     elif not start.startswith(b"\x80"):
+        if is_legacy_checkpoint(path):
+            return _read_tar(path, trust_pickle), {}
         raise _not_a_checkpoint(path, start)
     return _read_pickle(path, trust_pickle), {}
 
@@ -132,6 +141,24 @@ def _check_archive(path: Path) -> None:
         )
 
 
+def _read_tar(path: Path, trust_pickle: bool) -> Any:
+    try:
+        return read_legacy_checkpoint(path)
+    except BlockedError as error:
+        if trust_pickle:
+            return _read_pickle(path, trust_pickle)
+        raise _needs_trust(path, f"holds a whole pickled module or another Python object ({error})") from None
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise _damaged(path, error) from error
+
+
+def _needs_trust(path: Path, reason: str) -> UQError:
+    return UQError(
+        f"{path} {reason}, and loading it could run code from the file.",
+        "If you trust its author, pass --trust-pickle; or ask for a plain state_dict().",
+    )
+
+
 def _read_pickle(path: Path, trust_pickle: bool) -> Any:
     try:
         with torch.serialization.safe_globals(_HARMLESS):
@@ -145,10 +172,7 @@ def _read_pickle(path: Path, trust_pickle: bool) -> Any:
         ) from error
     except Exception as error:  # A damaged pickle can raise anything.
         if isinstance(error, pickle.UnpicklingError) and (reason := _why_blocked(path, str(error))):
-            raise UQError(
-                f"{path} {reason}, and loading it could run code from the file.",
-                "If you trust its author, pass --trust-pickle; or ask for a plain state_dict().",
-            ) from None
+            raise _needs_trust(path, reason) from None
         raise _damaged(path, error.__context__ or error) from error
 
 

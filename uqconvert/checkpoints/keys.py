@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from uqconvert.errors import UQError, brief
+from uqconvert.torch_internals import layer_versions, set_layer_versions
 
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 # What training code keeps beside the network. Any other stray tensor may be part of the function.
@@ -75,7 +76,7 @@ def load_strictly(net: nn.Module, found: Match) -> None:
     own = net.state_dict()
     state = OrderedDict(found.tensors)
     # Layers read their version here, and some convert or refuse weights that state none.
-    state._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
+    set_layer_versions(state, layer_versions(own))
     try:
         net.load_state_dict(state, strict=False)  # `match` has already accounted for every key.
     except RuntimeError as error:

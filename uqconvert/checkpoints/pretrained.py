@@ -12,9 +12,10 @@ from torch import nn
 from torchvision import models
 
 from uqconvert.architectures import describe_network, remember
+from uqconvert.checkpoints.image_processors import own_data_config, reads_images
 from uqconvert.checkpoints.keys import some
 from uqconvert.errors import UQError, brief
-from uqconvert.libraries import transformers_models
+from uqconvert.libraries import torchvision_models, transformers_models
 from uqconvert.libraries.purposes import refuse_unsupported
 from uqconvert.messages import warn
 
@@ -33,7 +34,10 @@ def from_timm(name: str) -> nn.Module:
 
 def from_torchvision(name: str) -> nn.Module:
     with _loading(f"torchvision:{name}", _DOWNLOAD_REMEDY):
-        return models.get_model(name, weights="DEFAULT")
+        net = models.get_model(name, weights="DEFAULT")
+    architecture = describe_network(net)
+    remember(net, architecture, torchvision_models.data_config(name, architecture.options))
+    return net
 
 
 def from_hub(repository: str) -> nn.Module:
@@ -105,7 +109,7 @@ def _from_transformers(source: str, config: dict[str, Any], **where: Any) -> nn.
         net, report = cls.from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **where
         )
-        data = _image_preprocessing(source, net, where)
+        data = own_data_config(source, net, **where) if reads_images(net) else None
     _check_report(source, cls.__name__, report)
     remember(net, describe_network(net), data)
     return net
@@ -135,20 +139,6 @@ def _check_report(source: str, class_name: str, report: dict[str, Any]) -> None:
         raise UQError(f"The weights of {source} do not fit {class_name}: {found}.", _FOLDER_REMEDY)
     if unused := sorted(report["unexpected_keys"]):
         warn(f"{source} holds weights that {class_name} does not use: {some(unused)}.")
-
-
-def _image_preprocessing(source: str, net: Any, where: dict[str, Any]) -> dict[str, Any] | None:
-    if net.main_input_name != "pixel_values":
-        return None
-    loader = transformers_models.library().AutoImageProcessor
-    try:
-        processor = loader.from_pretrained(source, trust_remote_code=False, **where)
-    except (OSError, ValueError) as error:
-        warn(f"The preprocessing of {source} is unknown: no usable image processor ({brief(error, 80)}).")
-        return None
-    return transformers_models.processor_data_config(
-        processor.to_dict(), getattr(net.config, "num_channels", 3)
-    )
 
 
 @contextmanager

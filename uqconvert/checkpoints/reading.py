@@ -13,6 +13,7 @@ from uqconvert.checkpoints import formats
 from uqconvert.checkpoints.hints import Hints, find_hints
 from uqconvert.checkpoints.keys import is_bookkeeping, plain, some
 from uqconvert.errors import UQError
+from uqconvert.torch_internals import layer_versions
 
 _USUAL_NAMES = re.compile(
     r"(model_|net_|ema_)?(state_?dict|state)(_ema)?|model|net(work)?|module|weights|params"
@@ -74,7 +75,7 @@ def _search(value: Any, path: tuple[str, ...]) -> Iterator[Weights]:
     named = {key: item for key, item in value.items() if isinstance(key, str)}
     tensors = {key: item for key, item in named.items() if isinstance(item, Tensor)}
     if any(tensor.ndim for tensor in tensors.values()):
-        where, layers = ".".join(path), frozenset(map(str, getattr(value, "_metadata", None) or ()))
+        where, layers = ".".join(path), frozenset(map(str, layer_versions(value) or ()))
         yield Weights(where, tensors, bool(_AVERAGED.search(where)), layers, module)
     for key, item in named.items():
         if not _TRAINING_STATE.search(key) and ("model" in key or not is_bookkeeping(key)):

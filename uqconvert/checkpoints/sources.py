@@ -21,6 +21,7 @@ from uqconvert.checkpoints.identify import fit, identify, mismatch
 from uqconvert.checkpoints.reading import Checkpoint, read_checkpoint
 from uqconvert.errors import UQError
 from uqconvert.libraries import timm_models, torchvision_models
+from uqconvert.torch_internals import COMPILED_INNER
 
 __all__ = ["LoadedModel", "build_named", "is_converted", "load_source"]
 
@@ -142,7 +143,7 @@ def _fill(net: nn.Module, checkpoint: Checkpoint, what: str) -> list[str]:
 def _unwrapped(net: nn.Module) -> nn.Module:
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(net.module)
-    inner = getattr(net, "_orig_mod", None)
+    inner = getattr(net, COMPILED_INNER, None)
     return net if inner is None else _unwrapped(inner)
 
 
@@ -163,6 +164,8 @@ def _adopt_hints(net: nn.Module, architecture: Architecture | None, checkpoint: 
 
 def _assumed_preprocessing(net: nn.Module, architecture: Architecture) -> str:
     tag = getattr(net, "pretrained_cfg", {}).get("tag") or "default"
+    if architecture.library == "torchvision":
+        tag = torchvision_models.default_weights(architecture.name)
     return f"assumed the preprocessing of {architecture.library}'s {tag} weights"
 
 

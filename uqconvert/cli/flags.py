@@ -45,7 +45,7 @@ TrustPickle = Annotated[bool, typer.Option("--trust-pickle", help=_PICKLE_HELP)]
 Text = Annotated[list[str] | None, typer.Option("--text", metavar="COLUMN", help=_TEXT_HELP)]
 InputPaths = Annotated[
     list[Path],
-    typer.Argument(metavar="INPUT...", help="Images, folders of images, tables, or files of text."),
+    typer.Argument(metavar="INPUT...", help="Images, arrays, folders of them, tables, or files of text."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]

@@ -8,15 +8,18 @@ from typing import Any
 
 from torch import nn
 
+from uqconvert.architectures import data_config
 from uqconvert.atomic import check_writable
 from uqconvert.checkpoints.factories import is_factory
+from uqconvert.checkpoints.image_processors import reads_images
 from uqconvert.checkpoints.sources import LoadedModel, build_named, is_converted, load_source
 from uqconvert.cli.flags import SourceFlags
-from uqconvert.data.files import table_preprocessing
+from uqconvert.data.files import array_shape, table_preprocessing
 from uqconvert.data.preprocessing import TextPreprocessing
 from uqconvert.data.sources import read_class_names
 from uqconvert.errors import UQError
 from uqconvert.files.saving import check_replaceable, load
+from uqconvert.graph.layers import kind_of
 from uqconvert.hardware import resolve_device
 from uqconvert.libraries.purposes import reads_text
 from uqconvert.messages import note
@@ -90,14 +93,16 @@ def takes_text(net: nn.Module, flags: SourceFlags) -> bool:
 
 
 def conversion_settings(flags: SourceFlags, net: nn.Module, table: Path | None = None) -> dict[str, Any]:
-    """The keywords for `convert`. A table's header says what the model's inputs are."""
+    """The keywords for `convert`. A table's header, or the first array, says what the model's inputs are."""
     preprocessing: Any = flags.preprocessing() or None
     is_for_images = bool(set(preprocessing or ()) - {"mean", "std"})
     if takes_text(net, flags):
         preprocessing = (preprocessing or {}) | ({"ignored": flags.ignore} if flags.ignore else {}) or None
-    elif not is_for_images and table is not None and table.is_file():
-        columns = table_preprocessing(table, flags.target, flags.ignore)
-        preprocessing = preprocessing if columns is None else replace(columns, **preprocessing or {})
+    elif not is_for_images and table is not None and table.exists():
+        if table.is_file() and (columns := table_preprocessing(table, flags.target, flags.ignore)):
+            preprocessing = replace(columns, **preprocessing or {})
+        elif not (reads_images(net) or data_config(net)) and (shape := array_shape(table)):
+            preprocessing = {"shape": _with_channels(shape, net), **(preprocessing or {})}
     names = read_class_names(flags.classes) if flags.classes else None
     return {
         "task": flags.task,
@@ -107,6 +112,11 @@ def conversion_settings(flags: SourceFlags, net: nn.Module, table: Path | None =
         "tokenizer": flags.tokenizer,
         "text": flags.text,
     }
+
+
+def _with_channels(shape: tuple[int, ...], net: nn.Module) -> tuple[int, ...]:
+    first = next((layer for layer in net.modules() if kind_of(layer) in ("conv", "linear")), None)
+    return (1, *shape) if len(getattr(first, "kernel_size", ())) == len(shape) else shape
 
 
 def named_sets(paths: Sequence[Path] | None) -> dict[str, Path]:

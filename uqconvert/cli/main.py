@@ -1,5 +1,6 @@
 """The entry point. Only the command that was asked for is imported, so that `--help` answers at once."""
 
+import errno
 import logging
 import os
 import sys
@@ -29,6 +30,7 @@ _COMMANDS = {
     "export": "Write a converted model as ONNX or a torch.export program.",
 }
 _FOR_ONE_PROCESS = ("inspect", "export")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _print_version(asked: bool) -> None:
@@ -88,8 +90,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UQError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough.
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, *_NO_ROOM):
+            raise
+        # A closed pipe is no fault: its reader, such as `head`, has seen enough.
+        if error.errno in _NO_ROOM:
+            print(
+                f"Error: The output cannot be written: {error.strerror}. Make room, or send it elsewhere.",
+                file=sys.stderr,
+            )
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
 
@@ -106,3 +115,4 @@ def _run(chosen: str | None, arguments: list[str], shown: list[str]) -> None:
     finally:
         logger.removeHandler(notes)
         logger.setLevel(level)
+        sys.stdout.flush()

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from uqconvert.atomic import replacing
+from uqconvert.data.targets import Masks
 from uqconvert.errors import UQError
 from uqconvert.model import UncertainModel
-from uqconvert.tasks.classes import Segmentation
 from uqconvert.tasks.classes.scorers import UNCERTAINTIES
 from uqconvert.tasks.prediction import Prediction, present
 
@@ -19,7 +19,7 @@ class MapWriter:
     """For each image, its maps as arrays in one .npz file, and as pictures beside it."""
 
     def __init__(self, model: UncertainModel, folder: Path) -> None:
-        if not isinstance(model.task, Segmentation):
+        if not isinstance(reader := model.task.reader, Masks):
             raise UQError(
                 f"--maps is for segmentation, and this is a {model.task.name} model.", "Leave it out."
             )
@@ -29,7 +29,7 @@ class MapWriter:
             raise UQError(
                 f"The folder {folder} cannot be made: {error.strerror}.", "Choose another."
             ) from error
-        self.folder, self.stems, self.classes = folder, Counter[str](), model.task.reader.classes
+        self.folder, self.stems, self.classes = folder, Counter[str](), reader.choices
 
     @staticmethod
     def maps_of(prediction: Prediction) -> list[dict[str, np.ndarray]]:
@@ -43,6 +43,7 @@ class MapWriter:
         stem += f"~{self.stems[stem]}" if self.stems[stem] > 1 else ""
         with replacing(self.folder / f"{stem}.npz") as temporary, temporary.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, **maps)
+        maps = {key: _side_by_side(values) for key, values in maps.items()}
         self._picture(f"{stem}.label.png", _label_colours(maps["label"]))
         for key in maps.keys() & UNCERTAINTIES:
             # White is the largest possible entropy. The root makes small values visible.
@@ -53,6 +54,12 @@ class MapWriter:
     def _picture(self, name: str, pixels: np.ndarray) -> None:
         with replacing(self.folder / name) as temporary:
             Image.fromarray(pixels).save(temporary, "PNG")
+
+
+def _side_by_side(maps: np.ndarray) -> np.ndarray:
+    """The maps of overlapping labels, or the slices of a volume."""
+    maps = np.atleast_2d(maps)
+    return np.hstack(list(maps.reshape(-1, *maps.shape[-2:])))
 
 
 def _label_colours(labels: np.ndarray) -> np.ndarray:

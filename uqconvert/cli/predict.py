@@ -13,7 +13,8 @@ from uqconvert.cli.loading import load_converted
 from uqconvert.cli.maps import MapWriter
 from uqconvert.cli.processes import is_first_process
 from uqconvert.cli.rows import row_printer
-from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing
+from uqconvert.data.images import find_images, is_array_name
+from uqconvert.data.preprocessing import ArrayPreprocessing, ImagePreprocessing, Preprocessing
 from uqconvert.data.preprocessing.batching import by_length, runs_to_sort
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.scoring import batch_size_for
@@ -49,7 +50,7 @@ def predict(
     show = row_printer(as_json, as_csv, _LAST_IN_CSV)
     model = load_converted(file, arch, device, text)
     writer = None if maps is None else MapWriter(model, maps)
-    preprocessing, size, count = model.require_preprocessing(), batch_size_for(model), 0
+    size, count = batch_size_for(model), 0
 
     def answers(named: Sequence[tuple[Any, Any]], x: Any) -> list[_Answer]:
         names, examples = zip(*named, strict=True)
@@ -61,9 +62,10 @@ def predict(
             for name, record, each in zip(names, records, arrays, strict=True)
         ]
 
-    if isinstance(preprocessing, ImagePreprocessing):
-        own = (answers(named, x) if named else [] for named, x in _own_images(model, inputs, size))
+    if _are_files_of_inputs(model, inputs):
+        own = (answers(named, x) if named else [] for named, x in _own_files(model, inputs, size))
     else:
+        preprocessing = model.require_preprocessing()
         own = (by_length(preprocessing, run, size, answers) for run in _own_runs(preprocessing, inputs, size))
     for found in distributed.in_turn(own):
         count += len(found)
@@ -73,9 +75,18 @@ def predict(
         raise nothing_readable()
 
 
-def _own_images(model: UncertainModel, paths: list[Path], size: int) -> Iterator[tuple[list[Any], Any]]:
+def _are_files_of_inputs(model: UncertainModel, paths: list[Path]) -> bool:
+    """As against tables and texts, which have many in a file."""
+    if model.preprocessing is None:
+        return is_array_name(find_images(paths[:1])[0].name)
+    return isinstance(model.preprocessing, ImagePreprocessing | ArrayPreprocessing) or is_array_name(
+        paths[0].name
+    )
+
+
+def _own_files(model: UncertainModel, paths: list[Path], size: int) -> Iterator[tuple[list[Any], Any]]:
     """Decoding is much of the work, so each process decodes only its own batches."""
-    images = open_for(model, paths)
+    images = open_for(model, paths, "test")
     for positions, (x, _) in images.numbered(size, distributed.own_turns()):
         yield [(images.name_of(position), None) for position in positions], x
 

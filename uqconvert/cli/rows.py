@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +17,8 @@ from uqconvert.monitoring.records import Record, for_json
 
 # A longer cell is shown whole, and shifts only its own row.
 _WIDEST_COLUMN = 80
+# What a terminal would obey, and bytes of a file name that are not text.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def row_printer(
@@ -48,16 +52,22 @@ class _Csv:
             self.header = [key for key in records[0] if key not in self.last]
             self.header += [key for key in self.last if key in records[0]]
             writer.writerow(self.header)
-        writer.writerows([_csv_cell(record[key]) for key in self.header] for record in records)
+        writer.writerows(
+            [_csv_cell(record[key], key in ("input", "maps")) for key in self.header] for record in records
+        )
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: Any, may_be_path: bool) -> Any:
     """A spreadsheet would run text that starts like a formula, and turn text like 007 or 1-2 into a number or date."""
     if not isinstance(value, str | list):
         return value
-    cell = printable(value if isinstance(value, str) else json.dumps(for_json(value), ensure_ascii=False))
+    text = value if isinstance(value, str) else json.dumps(for_json(value), ensure_ascii=False)
+    cell = _UNSAFE.sub(lambda found: printable(found[0]), text)
     looks_numeric = not cell.strip("0123456789.,:/+-eE% ") and any(map(str.isdigit, cell))
-    return f"'{cell}" if looks_numeric or cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    if not looks_numeric and not cell.lstrip().startswith(("=", "+", "-", "@")):
+        return cell
+    # This way it still names the file.
+    return f"./{cell}" if may_be_path and os.path.isfile(text) else f"'{cell}"  # noqa: PTH113
 
 
 @dataclass

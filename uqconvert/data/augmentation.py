@@ -32,13 +32,15 @@ def _shifted(side: int, dice: Tensor) -> Tensor:
 def distort(pixels: Tensor, dice: Tensor) -> Tensor:
     """JPEG artefacts, other colours and an erased square. None of them moves a pixel, so masks stay right."""
     jpeg, colours, erasure = dice[:, 3], dice[:, 4:7], dice[:, 7:10]
+    if pixels.is_floating_point() or pixels.shape[1] not in (1, 3):  # Measurements, which have no colours.
+        return _erased(pixels.float(), erasure)
     return _erased(_recoloured(_compressed(pixels, jpeg).float(), colours), erasure).round().byte()
 
 
 def _compressed(pixels: Tensor, dice: Tensor) -> Tensor:
     pixels, (worst, best) = pixels.clone(), _JPEG_QUALITIES
     for image, die in zip(pixels, dice.tolist(), strict=True):
-        if die < _JPEG_SHARE and len(image) in (1, 3):
+        if die < _JPEG_SHARE:
             file, quality = io.BytesIO(), int(worst + (best - worst) * die / _JPEG_SHARE)
             Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(file, "JPEG", quality=quality)
             image.copy_(torch.from_numpy(np.atleast_3d(np.array(Image.open(file)))).permute(2, 0, 1))

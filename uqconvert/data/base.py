@@ -11,23 +11,29 @@ from torch import Tensor
 
 from uqconvert import distributed
 from uqconvert.data.preprocessing import Preprocessing
-from uqconvert.data.targets import Numbers, TargetReader
+from uqconvert.data.targets import WHITE, Numbers, TargetReader
 from uqconvert.errors import UQError
 
 Batch = tuple[Any, Tensor | None]
 Augment = bool | Literal["strong"]
 MEMORY_BYTES = 2**30
+_MASKS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What the model expects. `target` names a table's target columns, and `name` is the data's in messages."""
+    """What the model expects. `target` names a table's target columns, and `name` is the data's in messages.
+
+    Where the network takes one tensor, `argument` is its name for it and, if it is floats, `shape` is one example's.
+    """
 
     reader: TargetReader
     preprocessing: Preprocessing | None
     class_names: tuple[str, ...] | None
     target: tuple[str, ...] = ()
     name: str = "the data"
+    argument: str | None = None
+    shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Data(ABC):
         self.labelled = labelled
         self.class_names = spec.class_names
         self.preprocessing = spec.preprocessing
+        self._reader = spec.reader
 
     @property
     @abstractmethod
@@ -82,7 +89,21 @@ class Data(ABC):
                 "Give a batch size of at least 1, and 0 or more workers.",
             )
         part = (distributed.rank(), distributed.processes()) if shared else (0, 1)
-        return _Repeatable(lambda: self._read(Pass(batch_size, shuffle, augment, seed, workers, *part)))
+        how = Pass(batch_size, shuffle, augment, seed, workers, *part)
+        return _Repeatable(lambda: map(self._finished, self._read(how)))
+
+    def _finished(self, batch: Batch) -> Batch:
+        x, y = batch
+        return x, self._reader.as_classes(y) if isinstance(y, Tensor) else y
+
+    def has_black_and_white_masks(self) -> bool:
+        """Whether some pixel is 255 and none is 1. In other masks, a 1 usually ends the search at once."""
+        has_white = False
+        for _, y in self._read(Pass(_MASKS_AT_ONCE)):
+            if not isinstance(y, Tensor) or (y == 1).any():
+                return False
+            has_white = has_white or bool((y == WHITE).any())
+        return has_white
 
     def by_length(self) -> "tuple[Data, Tensor | None]":
         """The examples in the order that needs the least padding, and the position that each has here."""

@@ -29,13 +29,14 @@ from uqconvert.data.base import (
     no_examples,
 )
 from uqconvert.data.finite import NotFinite, require_finite
-from uqconvert.data.image_data import image_preprocessing, resize_mask
+from uqconvert.data.image_data import image_preprocessing
+from uqconvert.data.items import inputs_and_target
+from uqconvert.data.masks import resize_masks
 from uqconvert.data.tensors import map_tensors, tensors_in, to_tensors
 from uqconvert.errors import UQError, brief
 from uqconvert.messages import warn
 
 Collate = Callable[[list[Any]], Batch]
-_LABEL_KEYS = ("labels", "label")
 _SEARCH_BATCH = 64
 
 
@@ -45,9 +46,9 @@ class DatasetData(IndexedData):
     def __init__(self, dataset: Any, spec: DataSpec, loader: DataLoader | None = None) -> None:
         if len(dataset) == 0:
             raise no_examples()
-        self._dataset, self._loader, self._name = dataset, loader, spec.name
+        self._dataset, self._loader, self._spec = dataset, loader, spec
         self._collate: Collate = (
-            partial(_collate, spec) if loader is None else partial(_via, loader.collate_fn)
+            partial(_collate, spec) if loader is None else partial(_via, spec, loader.collate_fn)
         )
         with _seeded(0):
             labelled = self._collate([dataset[0]])[1] is not None
@@ -73,7 +74,7 @@ class DatasetData(IndexedData):
             else (batches[number] for number in range(len(batches)))
         )
         for batch, rows in zip(read, own, strict=True):
-            require_finite(batch, rows, self._name)
+            require_finite(batch, rows, self._spec)
             yield batch
 
 
@@ -122,7 +123,7 @@ class _StreamedData(Data):
         seen = 0
         for batch in batches:
             rows = next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
-            require_finite(batch, range(seen, seen + rows), self._spec.name)
+            require_finite(batch, range(seen, seen + rows), self._spec)
             seen += rows
             yield batch
 
@@ -172,14 +173,20 @@ class BatchedData(_StreamedData):
     @cached_property
     def size(self) -> int | None:
         if isinstance(self._source, list | tuple):
-            return sum(len(tensors_in(batch)[0]) for batch in map(_as_batch, self._source))
+            return sum(
+                len(tensors_in(batch)[0]) for batch in map(partial(_as_batch, self._spec), self._source)
+            )
         return None
 
     def batch_count(self, batch_size: int) -> int | None:
         return _length(self._source)
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Data, Data]:
-        batches = list(map(_as_batch, self._source)) if isinstance(self._source, list | tuple) else []
+        batches = (
+            list(map(partial(_as_batch, self._spec), self._source))
+            if isinstance(self._source, list | tuple)
+            else []
+        )
         if len({tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}) < 2:
             return super().hold_out(fraction, seed)
         # Batches that were padded to different lengths cannot be mixed, so they are held out whole.
@@ -188,7 +195,7 @@ class BatchedData(_StreamedData):
         return BatchedData(rest, self._spec), BatchedData(list(compress(batches, held)), self._spec)
 
     def _read(self, how: Pass) -> Iterator[Batch]:
-        return _seeded_steps(lambda: self._finite(map(_as_batch, self._source)), how)
+        return _seeded_steps(lambda: self._finite(map(partial(_as_batch, self._spec), self._source)), how)
 
 
 class LoaderData(BatchedData):
@@ -222,10 +229,12 @@ class LoaderData(BatchedData):
             given.dataset, batch_sampler=runs, num_workers=given.num_workers, collate_fn=given.collate_fn
         )
         for run, batch in zip(
-            runs, _seeded_steps(lambda: map(_as_batch, loader), Pass(batch_size)), strict=True
+            runs,
+            _seeded_steps(lambda: map(partial(_as_batch, self._spec), loader), Pass(batch_size)),
+            strict=True,
         ):
-            require_finite(batch, run, self._spec.name)
-            yield run, batch
+            require_finite(batch, run, self._spec)
+            yield run, self._finished(batch)
 
     def at(self, positions: Sequence[int]) -> Data:
         return DatasetData(self._loader.dataset, self._spec, self._loader).take(positions)
@@ -258,27 +267,12 @@ def loader_data(loader: DataLoader, spec: DataSpec) -> Data:
     return BatchedData(loader, spec) if streamed else LoaderData(loader, spec)
 
 
-def inputs_and_target(item: Any) -> tuple[Any, Any]:
-    """Split an example or a batch: x, (x,), (x, y), or a dict that may hold `labels` or `label`."""
-    if isinstance(item, Mapping):
-        key = next((key for key in _LABEL_KEYS if key in item), None)
-        return {name: value for name, value in item.items() if name != key}, item[key] if key else None
-    if not isinstance(item, tuple | list):
-        return item, None
-    if len(item) not in (1, 2):
-        raise UQError(
-            f"The data's items have {len(item)} parts, so it is unclear which are inputs.",
-            "Give (input, target), with several inputs as ((first, second), target).",
-        )
-    return item[0], item[1] if len(item) == 2 else None
+def _as_batch(spec: DataSpec, batch: Any) -> Batch:
+    return to_tensors(inputs_and_target(batch, spec.argument))
 
 
-def _as_batch(batch: Any) -> Batch:
-    return to_tensors(inputs_and_target(batch))
-
-
-def _via(collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
-    return _as_batch(collate(items))
+def _via(spec: DataSpec, collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
+    return _as_batch(spec, collate(items))
 
 
 def _collate(spec: DataSpec, items: list[Any]) -> Batch:
@@ -297,13 +291,13 @@ def _stack(targets: Sequence[Any]) -> Any:
 
 
 def _prepared(item: Any, spec: DataSpec) -> Batch:
-    x, y = inputs_and_target(item)
+    x, y = inputs_and_target(item, spec.argument)
     if isinstance(x, Mapping) and len(x) == 1 and isinstance(only := next(iter(x.values())), Image.Image):
         x = only
     if isinstance(x, Image.Image | Path):
         x = image_preprocessing(spec)(x)
     if isinstance(y, Image.Image):
-        y = resize_mask(np.asarray(y), x.shape[-2:]).long()
+        y = resize_masks(np.asarray(y), x.shape[-2:]).long()
     return to_tensors(x), to_tensors(y)
 
 

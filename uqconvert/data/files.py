@@ -1,4 +1,4 @@
-"""Open the data at a path: a folder of images, a CSV of images and labels, or a table."""
+"""Open the data at a path: a folder of images or arrays, a CSV that lists them, one array, or a table."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from uqconvert.data import folders
+from uqconvert.data.array_data import open_array, open_array_files
+from uqconvert.data.arrays import read_arrays, splits_in
 from uqconvert.data.base import Data, DataSpec
 from uqconvert.data.image_data import ImageData
-from uqconvert.data.images import is_image_name
+from uqconvert.data.images import images_under, is_array_name, is_image_name, is_input_name
 from uqconvert.data.label_files import LabelFile, as_label_file
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing, TextPreprocessing
@@ -26,16 +28,36 @@ def open_path(path: Path, spec: DataSpec, split: str) -> Data:
     _require_exists(path)
     if path.is_dir() and isinstance(spec.reader, Masks):
         images, masks = folders.images_and_masks(path, split)
-        return ImageData(images, spec, masks=masks)
+        return open_files(images, spec, masks=masks)
     if path.is_dir():
         return _open_folder(folders.choose_split(path, split), spec)
     if is_image_name(path.name):
-        return ImageData([path], spec)
+        return open_files([path], spec)
+    if is_array_name(path.name):
+        return open_array(path, spec, split)
     grid = read_grid(path)
     known = spec.preprocessing if isinstance(spec.preprocessing, TablePreprocessing) else None
     if known is None and (listed := as_label_file(path, grid)):
         return _open_label_file(listed, spec, split)
     return open_table(with_header(grid, spec.target + (known.columns if known else ())), spec)
+
+
+def open_files(
+    paths: Sequence[Path], spec: DataSpec, targets: Tensor | None = None, masks: Sequence[Path] = ()
+) -> Data:
+    return (open_array_files if is_array_name(paths[0].name) else ImageData)(paths, spec, targets, masks)
+
+
+def array_shape(path: Path) -> tuple[int, ...] | None:
+    """One example's, if the data at `path` is arrays."""
+    if path.is_dir():
+        files = images_under(path)
+    elif is_array_name(path.name):
+        return read_arrays(path, min(splits_in(path), default="train"))[0].shape[1:]
+    else:
+        listed = None if is_image_name(path.name) else as_label_file(path, read_grid(path))
+        files = listed.images() if listed else []
+    return read_arrays(files[0])[0].shape if files and is_array_name(files[0].name) else None
 
 
 def has_split(path: str | Path, split: str, preprocessing: Preprocessing | None = None) -> bool:
@@ -47,6 +69,8 @@ def has_split(path: str | Path, split: str, preprocessing: Preprocessing | None 
     if path.is_dir():
         images = folders.subfolder(path, "images")
         return split in (folders.split_folders(path) or (folders.split_folders(images) if images else {}))
+    if path.is_file() and is_array_name(path.name):
+        return split in splits_in(path)
     listed = as_label_file(path, read_grid(path)) if path.is_file() and not is_image_name(path.name) else None
     return listed is not None and split in listed.splits()
 
@@ -55,7 +79,7 @@ def table_preprocessing(
     path: Path, target: tuple[str, ...], ignored: Sequence[str] = ()
 ) -> TablePreprocessing | None:
     """The input and target columns of a CSV table. None if the file lists images."""
-    if is_image_name(path.name) or as_label_file(path, grid := read_grid(path)):
+    if is_input_name(path.name) or as_label_file(path, grid := read_grid(path)):
         return None
     table = with_header(grid, target)
     return _table_preprocessing(
@@ -99,13 +123,13 @@ def _table_preprocessing(
 def _open_folder(folder: Path, spec: DataSpec) -> Data:
     classes = folders.class_images(folder)
     if not classes:
-        return ImageData(folders.unlabelled_images(folder), spec)
-    folders.warn_of_loose_images(folder)
+        return open_files(folders.unlabelled_images(folder), spec)
+    folders.warn_of_loose_images(folder, next(iter(classes.values()))[0])
     complete = spec.class_names is not None or len(classes) == spec.reader.classes
     wider = [] if complete else folders.wider_class_sets(folder, set(classes))
     labels = [name for name, images in classes.items() for _ in images]
     targets, names = spec.reader.from_names(labels, spec.class_names, folder, wider)
-    return ImageData(
+    return open_files(
         [image for images in classes.values() for image in images], replace(spec, class_names=names), targets
     )
 
@@ -114,7 +138,7 @@ def _open_label_file(whole: LabelFile, spec: DataSpec, split: str) -> Data:
     listed = whole.only(split)
     columns = listed.label_columns(spec.target, spec.reader.several_columns)
     targets, spec = _column_targets(listed.table, columns, spec, whole.table)
-    return ImageData(listed.images(), spec, targets)
+    return open_files(listed.images(), spec, targets)
 
 
 def _column_targets(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from uqconvert.data.images import folder_contents, images_under, no_images
+from uqconvert.data.images import folder_contents, images_under, is_image_name, no_images
 from uqconvert.data.names import listing, plain, split_named
 from uqconvert.errors import UQError
 from uqconvert.messages import warn
@@ -35,6 +35,7 @@ def subfolder(folder: Path, name: str) -> Path | None:
 def class_images(folder: Path) -> dict[str, list[Path]]:
     """The images of each class folder; empty if the images are unlabelled."""
     classes = {each.name: found for each in folder_contents(folder)[0] if (found := images_under(each))}
+    classes = {name: found for name, found in classes.items() if is_image_name(found[0].name)} or classes
     names = sorted(map(plain, classes))
     if names == ["images", "masks"]:
         raise UQError(f"{folder} holds images and masks.", "For segmentation, give --task segmentation.")
@@ -48,8 +49,10 @@ def unlabelled_images(folder: Path) -> list[Path]:
     return images
 
 
-def warn_of_loose_images(folder: Path) -> None:
-    if loose := folder_contents(folder)[1]:
+def warn_of_loose_images(folder: Path, like: Path) -> None:
+    if loose := [
+        each for each in folder_contents(folder)[1] if is_image_name(each.name) == is_image_name(like.name)
+    ]:
         names = listing(image.name for image in loose)
         warn(f"{len(loose)} images in {folder} are in no class folder, and were left out: {names}.")
 

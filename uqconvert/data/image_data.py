@@ -1,22 +1,19 @@
-"""Image files as batches: decoded once, kept as uint8, and augmented a batch at a time."""
+"""Image files as batches: decoded once, kept at their own depth, and augmented a batch at a time."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from uqconvert.data.augmentation import DICE, distort, shift_and_flip
 from uqconvert.data.base import MEMORY_BYTES, Augment, Batch, DataSpec, IndexedData, Pass, runs_of
-from uqconvert.data.images import UnreadableImage, decode, read_image, warn_unreadable
-from uqconvert.data.names import listing
+from uqconvert.data.images import UnreadableImage, warn_unreadable
+from uqconvert.data.masks import read_mask, resize_masks
 from uqconvert.data.preprocessing import ImagePreprocessing
-from uqconvert.data.targets import Masks
+from uqconvert.data.targets import Masks, MaskStacks
 from uqconvert.errors import UQError
-from uqconvert.messages import warn
 
 Example = tuple[Tensor, ...]  # The pixels, then the mask if there is one.
 # A pass in order is for scoring, which seldom comes back, and whose memory should not grow with the data.
@@ -42,7 +39,10 @@ class ImageData(IndexedData):
             rows = self._rows[run.start : run.stop].tolist()
             (examples,) = self._files.load([rows], workers=0, memory=0)
             positions = [at for at, row in zip(run, rows, strict=True) if row not in self._files.unreadable]
-            yield positions, self._batch(examples, False, torch.empty(0)) if examples else (None, None)
+            yield (
+                positions,
+                self._finished(self._batch(examples, False, torch.empty(0))) if examples else (None, None),
+            )
         if len(self._files.unreadable) == len(self._files.paths):
             raise next(iter(self._files.unreadable.values()))
         self._files.report_unreadable()
@@ -71,7 +71,6 @@ class ImageData(IndexedData):
             self._files.report_unreadable()
         if not read:
             raise UQError(f"None of the {self.size} images can be read.", "Check that they are image files.")
-        self._files.report_masks_without_classes()
 
     def _batch(self, examples: list[tuple[int, Example]], augment: Augment, dice: Tensor) -> Batch:
         parts = [torch.stack(part) for part in zip(*(example for _, example in examples), strict=True)]
@@ -81,7 +80,7 @@ class ImageData(IndexedData):
             parts[0] = distort(parts[0], dice)
         inputs = self._files.preprocessing.normalise(parts[0])
         if len(parts) > 1:
-            return inputs, parts[1][:, 0].long()
+            return inputs, (parts[1] if isinstance(self._reader, MaskStacks) else parts[1][:, 0]).long()
         return inputs, None if self._targets is None else self._targets[[row for row, _ in examples]]
 
 
@@ -89,14 +88,12 @@ class _Files:
     """Decodes on first use, and keeps what fits in memory. Subsets of the data share it."""
 
     def __init__(self, paths: Sequence[Path], masks: Sequence[Path], spec: DataSpec) -> None:
-        self.paths, self.masks, self.classes = paths, masks, spec.reader.classes
-        self.ignored = spec.reader.ignore_index if isinstance(spec.reader, Masks) else None
+        self.paths, self.masks, self.reader = paths, masks, spec.reader
         self.preprocessing = image_preprocessing(spec)
         self.kept: dict[int, Example] = {}
         self.kept_bytes = 0
         self.unreadable: dict[int, UnreadableImage] = {}
         self.reported = 0
-        self.mask_values: set[int] = set()
 
     def load(
         self, batches: list[list[int]], workers: int, memory: int
@@ -119,10 +116,6 @@ class _Files:
             self.reported = len(self.unreadable)
             warn_unreadable([self.unreadable[row] for row in sorted(self.unreadable)], len(self.paths))
 
-    def report_masks_without_classes(self) -> None:
-        if self.mask_values == {0, 255} and self.ignored == 255:
-            warn("The masks hold only 0 and 255, which is ignored. If 255 marks the object, save it as 1.")
-
     def _keep(self, row: int, example: Example, memory: int) -> Example:
         size = sum(part.nbytes for part in example)
         if self.kept_bytes + size <= memory:
@@ -138,26 +131,15 @@ class _Files:
             return None
 
     def _with_mask(self, row: int) -> Example:
-        channels, *size = self.preprocessing.input_size
-        image, mask = read_image(self.paths[row], channels), read_mask(self.masks[row])
-        if abs(image.width / image.height * mask.shape[0] / mask.shape[1] - 1) > 0.05:
+        planes, mask = self.preprocessing.planes(self.paths[row]), read_mask(self.masks[row], self.reader)
+        (width, height), (mask_height, mask_width) = planes[0].size, mask.shape[-2:]
+        if abs(width / height * mask_height / mask_width - 1) > 0.05:
             raise UQError(
-                f"{self.masks[row]} is {mask.shape[1]} x {mask.shape[0]}, but its image is "
-                f"{image.width} x {image.height}.",
+                f"{self.masks[row]} is {mask_width} x {mask_height}, but its image is {width} x {height}.",
                 "Give each mask the shape of its upright image.",
             )
-        self._check_values(np.unique(mask).tolist(), self.masks[row])
-        return self.preprocessing.pixels(image), resize_mask(mask, size)[None]
-
-    def _check_values(self, values: list[int], path: Path) -> None:
-        classes, ignored = self.classes, self.ignored
-        if unknown := [value for value in values if not 0 <= value < classes and value != ignored]:
-            raise UQError(
-                f"{path} holds {listing(unknown)}, but the classes are 0 to {classes - 1} "
-                f"and {ignored} is ignored.",
-                f"If {unknown[0]} marks unlabelled pixels, give --ignore-index {unknown[0]}.",
-            )
-        self.mask_values.update(values)
+        masks = resize_masks(mask.reshape(-1, mask_height, mask_width), self.preprocessing.input_size[1:])
+        return self.preprocessing.fitted(planes, self.paths[row]), masks
 
 
 def image_preprocessing(spec: DataSpec) -> ImagePreprocessing:
@@ -167,21 +149,3 @@ def image_preprocessing(spec: DataSpec) -> ImagePreprocessing:
             "Give --input-size, --mean and --std (in Python, preprocessing= to convert).",
         )
     return spec.preprocessing.uncropped() if isinstance(spec.reader, Masks) else spec.preprocessing
-
-
-def read_mask(path: Path) -> np.ndarray:
-    """Each pixel's class. A palette image gives its indices, not its colours."""
-    mask = np.asarray(decode(path))
-    if mask.ndim == 3:
-        colour = mask[..., :3] if mask.shape[2] > 2 else mask[..., :1]
-        if (colour != colour[..., :1]).any():
-            raise UQError(
-                f"{path} is a colour picture.", "Save masks as grey or palette PNG of class indices."
-            )
-        mask = mask[..., 0]
-    return mask
-
-
-def resize_mask(mask: np.ndarray, size: Sequence[int]) -> Tensor:
-    image = Image.fromarray(mask.astype(np.uint8 if mask.dtype in (np.uint8, bool) else np.int32))
-    return torch.from_numpy(np.array(image.resize((size[1], size[0]), Image.Resampling.NEAREST)))

@@ -1,10 +1,9 @@
-"""Find and decode image files."""
+"""Find the files that hold one input each, and decode 8-bit pictures."""
 
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, ImageOps
 
 from uqconvert.data.names import listing
@@ -17,6 +16,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif"),
 )
+ARRAY_SUFFIXES = (".npy", ".npz")
 # Pillow hands some other formats, such as EPS, to an outside interpreter.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
@@ -37,11 +37,6 @@ def warn_unreadable(errors: Sequence[UnreadableImage], total: int) -> None:
         warn(f"{len(errors)} of {total} images are unreadable and were left out: {names}.")
 
 
-def read_image(path: str | Path, channels: int) -> Image.Image:
-    """Decode a file, upright, to 8 bits in `channels` channels."""
-    return with_channels(decode(path), channels, name=path)
-
-
 def decode(path: str | Path) -> Image.Image:
     """Decode a file, upright, in its own mode."""
     try:
@@ -57,29 +52,29 @@ def decode(path: str | Path) -> Image.Image:
         raise UnreadableImage(path, getattr(error, "strerror", None) or brief(error)) from error
 
 
-def with_channels(image: Image.Image, channels: int, name: object = "in memory") -> Image.Image:
-    if channels not in _MODES:
-        raise UQError(
-            f"The model takes {channels} channels, and image files have 1 to 4.", "Pass tensors or a Dataset."
-        )
+def with_channels(image: Image.Image, channels: int) -> Image.Image:
+    """An 8-bit picture in 1 to 4 channels. The last of 2 or 4 is transparency."""
     mode = _MODES[channels]
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image, name)
     if image.has_transparency_data and not mode.endswith("A"):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert("RGBA").convert(mode)
 
 
-def _to_8_bits(image: Image.Image, name: object) -> Image.Image:
-    """Scale by the type's range: Pillow's own conversion clips at 255."""
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise UnreadableImage(name, f"its values are outside 0 to {white}")
-    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
-
-
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_array_name(name: str) -> bool:
+    return name.lower().endswith(ARRAY_SUFFIXES)
+
+
+def is_input_name(name: str) -> bool:
+    return is_image_name(name) or is_array_name(name)
+
+
+def of_one_kind(files: list[Path]) -> list[Path]:
+    """Arrays that lie among images are something else, such as their features."""
+    return [file for file in files if is_image_name(file.name)] or files
 
 
 def _is_visible(name: str) -> bool:
@@ -87,27 +82,29 @@ def _is_visible(name: str) -> bool:
 
 
 def folder_contents(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The visible subfolders and images directly in a folder, each sorted by name."""
+    """The visible subfolders, and images or arrays, directly in a folder, each sorted by name."""
     try:
         with os.scandir(folder) as scan:
             entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry.name))
     except OSError as error:
         raise UQError(f"Cannot list {folder}: {error.strerror}.", "Check the path.") from error
     folders = [folder / name for name, is_folder in entries if is_folder]
-    return folders, [folder / name for name, is_folder in entries if not is_folder and is_image_name(name)]
+    return folders, [folder / name for name, is_folder in entries if not is_folder and is_input_name(name)]
 
 
 def images_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """The images at any depth. `above` stops a link that leads back to an enclosing folder."""
+    """The images at any depth or, if there are none, the arrays. `above` stops a link that leads back to an enclosing folder."""
     real = folder.resolve()
     if real in above:
         return []
     folders, images = folder_contents(folder)
-    return images + [image for each in folders for image in images_under(each, (*above, real))]
+    return of_one_kind(images + [image for each in folders for image in images_under(each, (*above, real))])
 
 
 def no_images(folder: Path) -> UQError:
-    return UQError(f"{folder} holds no images.", "Give a folder of JPEG, PNG, TIFF, BMP, GIF or WebP files.")
+    return UQError(
+        f"{folder} holds no images.", "Give a folder of JPEG, PNG, TIFF, BMP, GIF, WebP or NumPy files."
+    )
 
 
 def find_images(paths: Iterable[str | Path]) -> list[Path]:

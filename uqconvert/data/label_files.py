@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from uqconvert.data.images import is_image_name
+from uqconvert.data.images import is_input_name
 from uqconvert.data.names import listing, plain, split_named
 from uqconvert.data.tables import Table, with_header
 from uqconvert.errors import UQError
@@ -66,7 +66,7 @@ class LabelFile:
 
 def as_label_file(path: Path, grid: Table) -> LabelFile | None:
     """The file as a list of images, with or without a header; None if no column holds image paths."""
-    is_image = grid.cells.head(200).map(is_image_name).to_numpy()
+    is_image = grid.cells.head(200).map(is_input_name).to_numpy()
     first, column = int(is_image.any(axis=1).argmax()), int(is_image.sum(axis=0).argmax())
     if 2 * is_image[first:, column].sum() <= len(is_image) - first:
         return None

@@ -1,6 +1,7 @@
 """Open any kind of data as `Data`. The rest of the package needs only this module and `preprocessing`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,18 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from uqconvert.data.base import Batch, Data, DataSpec, no_examples
 from uqconvert.data.classes import imagenet_class_names, read_class_names
-from uqconvert.data.datasets import BatchedData, DatasetData, IterableData, inputs_and_target, loader_data
-from uqconvert.data.files import has_split, open_path, open_table
+from uqconvert.data.datasets import BatchedData, DatasetData, IterableData, loader_data
+from uqconvert.data.files import has_split, open_files, open_path, open_table
 from uqconvert.data.finite import NotFinite, require_values
-from uqconvert.data.image_data import ImageData
-from uqconvert.data.images import find_images
+from uqconvert.data.images import find_images, is_array_name
+from uqconvert.data.items import inputs_and_target
 from uqconvert.data.preprocessing import TextPreprocessing
 from uqconvert.data.tables import frame_table
+from uqconvert.data.targets import Masks
 from uqconvert.data.tensors import TensorData, tensors_in, to_tensors
 from uqconvert.data.text_data import holds_text, open_texts
 from uqconvert.errors import UQError
+from uqconvert.messages import note
 
 __all__ = [
     "Batch",
@@ -38,6 +41,15 @@ def open_data(data: Any, spec: DataSpec, split: str = "train") -> Data:
     """`split` chooses among the splits that a folder or a CSV of images has, if it has any."""
     if isinstance(data, Data):
         return data
+    if isinstance(reader := spec.reader, Masks) and reader.choices == 2:
+        opened = _open(data, replace(spec, reader=replace(reader, white_is_object=True)), split)
+        if opened.has_black_and_white_masks():
+            note(f"The masks of {spec.name} hold 255 and no 1, so 255 is taken for the object.")
+            return opened
+    return _open(data, spec, split)
+
+
+def _open(data: Any, spec: DataSpec, split: str) -> Data:
     if isinstance(spec.preprocessing, TextPreprocessing) and holds_text(data):
         return open_texts(data, spec, split)
     if isinstance(data, str | PathLike):
@@ -49,24 +61,27 @@ def open_data(data: Any, spec: DataSpec, split: str = "train") -> Data:
     if isinstance(data, Tensor | np.ndarray | Mapping):
         return _open_tensors(data, spec)
     if isinstance(data, list | tuple):
-        return _open_sequence(data, spec)
+        return _open_sequence(data, spec, split)
     return _open_dataset(data, spec)
 
 
 def _open_tensors(data: Any, spec: DataSpec) -> Data:
-    inputs, targets = to_tensors(inputs_and_target(data))
+    inputs, targets = to_tensors(inputs_and_target(data, spec.argument))
     require_values(*tensors_in(targets))
     return TensorData(inputs, None if targets is None else spec.reader.checked(targets), spec)
 
 
-def _open_sequence(items: Sequence[Any], spec: DataSpec) -> Data:
+def _open_sequence(items: Sequence[Any], spec: DataSpec, split: str) -> Data:
     if not items:
         raise no_examples()
     if all(isinstance(item, str | PathLike) for item in items):
-        return ImageData(find_images(items), spec)
+        is_lone_array = len(items) == 1 and is_array_name(str(items[0]))
+        return (
+            open_path(Path(items[0]), spec, split) if is_lone_array else open_files(find_images(items), spec)
+        )
     if _is_pair(items):
         return _open_tensors(items, spec)
-    return DatasetData(items, spec) if _is_example(items[0]) else BatchedData(items, spec)
+    return DatasetData(items, spec) if _is_example(items[0], spec) else BatchedData(items, spec)
 
 
 def _is_pair(items: Sequence[Any]) -> bool:
@@ -83,9 +98,9 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(each, int | float) for each in value)
 
 
-def _is_example(item: Any) -> bool:
+def _is_example(item: Any, spec: DataSpec) -> bool:
     """Tell one example from a batch, whose tensors share a first dimension."""
-    x, y = inputs_and_target(item)
+    x, y = inputs_and_target(item, spec.argument)
     if isinstance(x, Image.Image | Path):
         return True
     sizes = {tensor.shape[:1] for tensor in tensors_in(to_tensors((x, y)))}

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from uqconvert.data.images import IMAGE_SUFFIXES
+from uqconvert.data.images import ARRAY_SUFFIXES, IMAGE_SUFFIXES
 from uqconvert.data.names import listing, plain
 from uqconvert.data.text import read_text
 from uqconvert.errors import UQError, brief
@@ -23,7 +23,7 @@ _SAMPLE_ROWS = 200
 _QUOTED = re.compile(r"""(?<!\w)"[^"]*"|["']""")
 # Rows may be padded or cut short, and csv.Sniffer wants the same count of delimiters in each.
 _REPEATED = re.compile(r" (?= )|([\t;|,])(?=.*?\1)")
-_IMAGE = f"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_IMAGE = f"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES + ARRAY_SUFFIXES))})"
 _EDGE_OF_IMAGE_CELL = re.compile(rf"(?m){_IMAGE} *[\t;|, ]|[\t;|,][^\t;|,\n]*{_IMAGE}$")
 _ROW_INDEX_HEADER = re.compile(r"(Unnamed: \d+)?")
 _ACCOUNTING_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")

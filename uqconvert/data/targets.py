@@ -14,6 +14,7 @@ from uqconvert.data.tables import Table
 from uqconvert.errors import UQError
 
 Names = tuple[str, ...] | None
+WHITE = 255
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class TargetReader(ABC):
     """`outputs` is the size of the network's class or target axis. `names` are the classes known so far."""
 
     several_columns: ClassVar[bool] = False
+    # Whether a map of targets may have NaN where nothing was measured.
+    allows_gaps: ClassVar[bool] = False
     outputs: int
 
     @property
@@ -30,6 +33,10 @@ class TargetReader(ABC):
     @abstractmethod
     def checked(self, y: Tensor) -> Tensor:
         """`y` in the type and shape of the task."""
+
+    def as_classes(self, y: Tensor) -> Tensor:
+        """The last step for a batch of targets, wherever it came from."""
+        return y
 
     def from_names(
         self, labels: list[str], names: Names, source: object, wider: Sequence[Collection[str]]
@@ -105,23 +112,78 @@ class LabelSets(TargetReader):
 
 @dataclass(frozen=True)
 class Masks(TargetReader):
+    """With `white_is_object`, masks are black and white, and 255 stands for class 1."""
+
     ignore_index: int = 255
+    white_is_object: bool = False
 
     @property
     def classes(self) -> int:
         """One logit tells two classes apart."""
         return max(self.outputs, 2)
 
+    @property
+    def choices(self) -> int:
+        """How many classes one pixel of one mask can be."""
+        return self.classes
+
+    @property
+    def allowed(self) -> str:
+        return f"the classes are 0 to {self.classes - 1} and {self.ignore_index} is ignored"
+
+    def remedy_for(self, value: float) -> str:
+        return f"If {value} marks unlabelled pixels, give --ignore-index {value}."
+
+    def allows(self, value: float) -> bool:
+        return (
+            value in range(self.choices)
+            or value == self.ignore_index
+            or (self.white_is_object and value == WHITE)
+        )
+
     def checked(self, y: Tensor) -> Tensor:
-        y = _without_channel(y, 4)
-        valid = _are_classes(y, self.classes) | (y.long() == self.ignore_index)
-        _require(valid, y, f"a class below {self.classes}, or --ignore-index")
+        y = self._shaped(y)
+        valid = (
+            _are_classes(y, self.choices)
+            | (y.long() == self.ignore_index)
+            | ((y == WHITE) & self.white_is_object)
+        )
+        _require(valid, y, self._wanted)
         return y.long()
+
+    @property
+    def _wanted(self) -> str:
+        return f"a class below {self.classes}, or --ignore-index"
+
+    def _shaped(self, y: Tensor) -> Tensor:
+        return _without_channel(y, 4)
+
+    def as_classes(self, y: Tensor) -> Tensor:
+        return y.where(y != WHITE, 1) if self.white_is_object and y.dtype != torch.bool else y
 
     def from_columns(
         self, table: Table, columns: Sequence[str], names: Names, whole: Table
     ) -> tuple[Tensor, Names]:
         raise UQError(f"{table.source} cannot hold masks.", "Give a folder with images/ and masks/ in it.")
+
+
+@dataclass(frozen=True)
+class MaskStacks(Masks):
+    """For labels that may overlap: [labels, ...] for each example, with 1 where a label is."""
+
+    ignore_index: int = 0
+    choices, _wanted = 2, "0 or 1"
+    allowed = "a label's mask is 0 and 1, or 0 and 255"
+
+    @property
+    def classes(self) -> int:
+        return self.outputs
+
+    def remedy_for(self, value: float) -> str:
+        return "Save all masks in one of these forms, without smoothing or lossy compression."
+
+    def _shaped(self, y: Tensor) -> Tensor:
+        return y
 
 
 @dataclass(frozen=True)
@@ -137,11 +199,11 @@ class Tags(TargetReader):
 
 
 class Numbers(TargetReader):
-    several_columns = True
+    several_columns = allows_gaps = True
 
     def checked(self, y: Tensor) -> Tensor:
         y = y[:, None] if y.ndim == 1 else y
-        _require(y.isfinite(), y, "a finite number")
+        _require(~y.isinf() if y.ndim > 2 else y.isfinite(), y, "a finite number")
         return _with_width(y if y.is_floating_point() else y.float(), self.outputs)
 
     def from_names(

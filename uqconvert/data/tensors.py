@@ -10,6 +10,7 @@ from torch import Tensor
 from uqconvert.data.base import Batch, DataSpec, IndexedData, Pass
 from uqconvert.data.finite import require_finite
 from uqconvert.errors import UQError, brief
+from uqconvert.graph.inputs import Inputs
 
 
 class TensorData(IndexedData):
@@ -17,7 +18,7 @@ class TensorData(IndexedData):
         lengths = [len(tensor) if tensor.ndim else 0 for tensor in tensors_in((inputs, targets))]
         if len(set(lengths)) != 1:
             raise UQError(f"The tensors hold {lengths} examples.", "Give them the same first dimension.")
-        require_finite((inputs, targets), range(lengths[0]), spec.name)
+        require_finite((inputs, targets), range(lengths[0]), spec)
         super().__init__(spec, targets is not None, lengths[0], targets)
         self._tensors = (inputs, targets)
 
@@ -33,6 +34,8 @@ def select(value: Any, rows: Tensor) -> Any:
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
+    if isinstance(value, Inputs):
+        return value.map(function)
     if isinstance(value, tuple):
         return tuple([map_tensors(function, each) for each in value])
     if isinstance(value, dict):

@@ -13,8 +13,9 @@ class Thresholds:
     false_alarm: float | None = None
     # On the entropy (for regression, the epistemic variance). It is the flag of a file that has no detector.
     ood_bound: float | None = None
-    # The draws that the bounds hold for, at seed 0. Each kind of device has its own generator.
+    # The draws that the bounds hold for, at seed 0.
     samples: int | None = None
+    # Whose generator drew them. Only a file of format 1 can name an accelerator.
     device: str = "cpu"
     # Where there are any, these take the place of `set_bound` for the true labels of each class.
     class_bounds: tuple[float, ...] | None = None

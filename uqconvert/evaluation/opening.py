@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from uqconvert.data.graphs import open_graphs
 from uqconvert.data.image_data import ImageData
-from uqconvert.data.images import find_images
+from uqconvert.data.images import find_images, is_array_name
 from uqconvert.data.names import plain
 from uqconvert.data.preprocessing import TablePreprocessing, TextPreprocessing
 from uqconvert.data.preprocessing.text import IDS
@@ -15,7 +19,8 @@ from uqconvert.data.sources import Data, DataSpec, open_data
 from uqconvert.data.text_data import TextData, holds_text
 from uqconvert.errors import UQError
 from uqconvert.evaluation.class_order import text_order_if_it_fits
-from uqconvert.inference.mismatch import is_like, require_fitting
+from uqconvert.graph.inputs import Inputs
+from uqconvert.inference.mismatch import explaining, is_like, require_fitting
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 
@@ -30,7 +35,13 @@ def open_for(
     if IDS in model.origin.probe.kwargs and not isinstance(data, Data) and holds_text(data):
         model.require_preprocessing()
     columns, name = target_columns(model, target), name or _NAMES.get(split, "the data")
-    spec = DataSpec(model.task.reader, model.preprocessing, model.class_names, columns, name)
+    probe = model.origin.probe
+    shape = () if (only := probe.only_tensor) is None or "values" in only else tuple(only["shape"][1:])
+    spec = DataSpec(
+        model.task.reader, model.preprocessing, model.class_names, columns, name, model.argument, shape
+    )
+    if probe.whole and not isinstance(data, Data):
+        return open_graphs(data, len(probe.args) + len(probe.kwargs), partial(_rows_for, model), spec)
     opened = open_data(data, spec, split)
     if opened is not data and not isinstance(opened, ImageData | TextData):
         _try_first_batch(model, opened)
@@ -40,10 +51,18 @@ def open_for(
     return opened
 
 
+@torch.no_grad()
+def _rows_for(model: Predictor[Sampler], graph: Inputs) -> int:
+    with model.evaluating(), explaining(model, inputs := model.inputs(graph)):
+        return len(model.sampler.centre(inputs))
+
+
 def _try_first_batch(model: Predictor[Sampler], data: Data) -> None:
     """Data of another type or width is refused before any work is done on it."""
     inputs = model.inputs(next(iter(data.batches(2)))[0])
-    if not is_like(inputs, model.probe_inputs()):
+    if not is_like(inputs, known := model.probe_inputs()):
+        if isinstance(data.preprocessing, TablePreprocessing) and known.tensors()[0].ndim == 2:
+            raise data.preprocessing.wrong_count(known.tensors()[0].shape[1])
         require_fitting(model, inputs)
 
 
@@ -60,7 +79,7 @@ def open_unlabelled(model: Predictor[Sampler], data: Any, name: str = "") -> Dat
     if isinstance(text := model.preprocessing, TextPreprocessing) and holds_text(data):
         return TextData(text.examples_in(data), DataSpec(model.task.reader, text, model.class_names))
     if isinstance(table := model.preprocessing, TablePreprocessing) and (
-        isinstance(data, str | PathLike) or hasattr(data, "columns")
+        (isinstance(data, str | PathLike) and not is_array_name(str(data))) or hasattr(data, "columns")
     ):
         data = table(data)
     if isinstance(data, str | PathLike) and Path(data).is_dir():

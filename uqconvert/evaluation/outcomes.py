@@ -40,7 +40,8 @@ def _by_example(values: Tensor) -> Tensor:
 def _of_intervals(lower: Tensor, upper: Tensor, targets: Tensor) -> Outcomes:
     targets = aligned(targets, lower)
     covered = _by_example((lower <= targets) & (targets <= upper))
-    missed, true = (~covered).sum(1), torch.ones_like(covered).sum(1)
+    known = _by_example(~targets.isnan())
+    missed, true = (known & ~covered).sum(1), known.sum(1)
     size = _by_example(upper - lower).float().mean(1)
     return {"missed": missed, "true": true, "charged": missed, "promised": true, "size": size}
 
@@ -54,10 +55,12 @@ def _of_sets(
     labels = scorer.likelihood.labels(targets, sets)
     covered, labels = _by_example(sets.gather(1, labels.clamp_min(0)[:, None])), _by_example(labels)
     if several_labels := isinstance(scorer, LabelScorer):
-        counted, size = labels == 1, _by_example(sets[:, 1]).sum(1).float()
-        labels, classes = (
-            torch.arange(labels.shape[1], device=labels.device).expand_as(labels),
-            labels.shape[1],
+        counted, classes = labels == 1, sets.shape[2]
+        size = _by_example(sets[:, 1].sum(1).float()).mean(1)
+        labels = (
+            torch.arange(classes, device=labels.device)
+            .repeat_interleave(labels.shape[1] // classes)
+            .expand_as(labels)
         )
     else:
         counted, classes = labels != IGNORED, sets.shape[1]

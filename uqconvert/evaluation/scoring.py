@@ -15,7 +15,7 @@ from uqconvert.data.base import Data, IndexedData
 from uqconvert.data.targets import Masks
 from uqconvert.evaluation.outcomes import Outcomes
 from uqconvert.graph.inputs import Inputs
-from uqconvert.hardware import computing_in, resolve_precision
+from uqconvert.hardware import computing_in, moved, resolve_precision
 from uqconvert.inference.mismatch import explaining
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import NetworkSampler, Request, Sampler
@@ -27,6 +27,8 @@ from uqconvert.tasks.prediction import Draws, Prediction
 
 _INPUT_ELEMENTS_PER_BATCH = 2**18
 _MAP_ELEMENTS_PER_BATCH = 2**22
+_MOST_INPUT_ELEMENTS = 2**24
+_ROOM_ON_ACCELERATOR = 8
 
 
 class Figures(NamedTuple):
@@ -42,23 +44,19 @@ class Figures(NamedTuple):
 
 
 def batch_size_for(model: Predictor[Sampler]) -> int:
-    """Small enough for a processor's cache, and for the maps of a segmentation to fit in memory."""
-    sampler = model.sampler
+    """Small enough for a processor's cache, large enough to fill an accelerator, and with maps that fit in memory."""
+    sampler, room = model.sampler, 1 if model.device.type == "cpu" else _ROOM_ON_ACCELERATOR
     # Weights that are drawn again for each batch cost more than a cache miss does.
-    factor = (
-        8
-        if isinstance(sampler, NetworkSampler) and not sampler.runner.keeps_draws(sampler.count(None))
-        else 1
-    )
+    redraws = isinstance(sampler, NetworkSampler) and not sampler.runner.keeps_draws(sampler.count(None))
+    factor = max(8 if redraws else 1, room)
     if model.preprocessing is not None and model.preprocessing.batch_size is not None:
         return model.preprocessing.batch_size * min(factor, 4)
     shapes = [tensor.shape for tensor in model.probe_inputs().tensors()]
-    size = min(
-        max(_INPUT_ELEMENTS_PER_BATCH // sum(math.prod(shape[1:]) for shape in shapes), 8) * factor, 256
-    )
+    elements = sum(math.prod(shape[1:]) for shape in shapes)
+    size = min(max(_INPUT_ELEMENTS_PER_BATCH // elements, 8) * factor, 256 * room)
     if isinstance(model.task.reader, Masks):
-        return max(min(size, _MAP_ELEMENTS_PER_BATCH // (model.task.outputs * math.prod(shapes[0][2:]))), 1)
-    return size
+        size = min(size, room * _MAP_ELEMENTS_PER_BATCH // (model.task.outputs * math.prod(shapes[0][2:])))
+    return max(min(size, _MOST_INPUT_ELEMENTS // elements), 1)
 
 
 def batches_of(
@@ -68,7 +66,7 @@ def batches_of(
     size = batch_size_for(model)
     with progress_bar(title, data.batch_count(size), bool(title)) as advance:
         for x, y in islice(data.batches(size, shuffle=shuffle), every.start, None, every.step):
-            yield model.inputs(x), None if y is None else y.to(model.device)
+            yield model.inputs(x), None if y is None else moved(y, model.device)
             advance("")
 
 

@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
-_TRACED = (FakeTensor, FunctionalTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+from uqconvert.torch_internals import (
+    TRACED_TENSORS,
+    outside_any_trace,
+    pytree,
+    version_of,
+    without_torch_function,
+)
+
+_TRACED = (*TRACED_TENSORS, torch.SymInt, torch.SymFloat, torch.SymBool)
 _LEAST_GROWTH = 4
 
 
@@ -34,14 +38,14 @@ class FixedConstants(TorchFunctionMode):
         if any(map(_is_traced, pytree.tree_leaves((args, kwargs)))) or _is_outer_product(func, args):
             args, kwargs = pytree.tree_map_only(Tensor, self._stored, (args, kwargs))
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with outside_any_trace():
             return func(*args, **kwargs)
 
     def _stored(self, tensor: Tensor) -> Tensor:
         if _is_traced(tensor):
             return tensor
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
-            identity = id(tensor), tensor._version
+        with outside_any_trace():
+            identity = id(tensor), version_of(tensor)
             if identity not in self.by_identity:
                 copy = tensor.detach().clone(memory_format=torch.contiguous_format)
                 digest = hashlib.sha256(copy.view(-1).view(torch.uint8).numpy().data).digest()
@@ -60,6 +64,6 @@ def _is_outer_product(func: Any, args: Any) -> bool:
     """Left to the runtime, so that the file holds rank-one factors and the weight that they share."""
     if getattr(func, "__name__", "") != "mul" or not all(isinstance(each, Tensor) for each in args):
         return False
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         size = torch.broadcast_shapes(*(each.shape for each in args)).numel()
         return size >= _LEAST_GROWTH * sum(each.numel() for each in args)

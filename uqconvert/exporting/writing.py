@@ -59,6 +59,11 @@ def export(
     check_destination(path)
     if not isinstance(model, UncertainModel):
         raise UQError("Only a converted model can be exported.", "Pass what uq.convert or uq.load returns.")
+    if model.origin.probe.whole:
+        raise UQError(
+            "A graph network cannot be exported, since its sizes would be fixed.",
+            "Serve it with uq.load and predict.",
+        )
     model.require_spread()
     model = portable_copy(model)
     if (calibration := model.calibration) is not None and calibration.settled_below is not None:

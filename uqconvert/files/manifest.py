@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uqconvert.architectures import Architecture
 from uqconvert.errors import UQError, brief
-from uqconvert.files.migrations import with_earlier_defaults, with_edit_kinds
+from uqconvert.files.migrations import with_earlier_defaults, with_earlier_image_reader, with_edit_kinds
 from uqconvert.graph.plan import Plan
 from uqconvert.inference.fingerprint import checksum
 from uqconvert.inference.probe import Probe
@@ -71,6 +71,7 @@ class _ModelJson(BaseModel):
     probe: Probe
     source_output: list[float | None] | None
     returns_structure: bool
+    source_weights: str | None = None
     dtype: Literal["float32", "float64", "float16", "bfloat16"]
     parts: list[dict[str, Any]] = Field(max_length=MAX_MEMBERS)
 
@@ -191,6 +192,7 @@ def _to_json(manifest: Manifest, tensors: dict[str, Tensor], place: str) -> dict
         "probe": asdict(origin.probe),
         "source_output": None if origin.output is None else _numbers(origin.output),
         "returns_structure": origin.returns_structure,
+        "source_weights": origin.weights,
         **manifest.state.to_json(),
         "dtype": str(manifest.dtype).removeprefix("torch."),
         "parts": [
@@ -207,8 +209,18 @@ def _from_json(raw: Any, tensors: Mapping[str, Tensor], place: str, version: int
     return Manifest(
         method_class(name)(**(with_earlier_defaults(name, options) if version == 1 else options)),
         with_edit_kinds(read.plan) if version == 1 else read.plan,
-        Origin(Architecture.from_dict(read.architecture), read.probe, output, read.returns_structure),
-        State.from_json(raw, assets, under(place + _CALIBRATION, tensors)),
+        Origin(
+            Architecture.from_dict(read.architecture),
+            read.probe,
+            output,
+            read.returns_structure,
+            read.source_weights,
+        ),
+        State.from_json(
+            with_earlier_image_reader(raw) if version == 1 else raw,
+            assets,
+            under(place + _CALIBRATION, tensors),
+        ),
         getattr(torch, read.dtype),
         tuple(
             _from_json(part, tensors, f"{place}parts.{index}.", version)

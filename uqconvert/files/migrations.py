@@ -22,6 +22,13 @@ def with_edit_kinds(plan: Plan) -> Plan:
     return replace(plan, edits=tuple(replace(edit, kind=_KINDS.get(edit.action, "")) for edit in plan.edits))
 
 
+def with_earlier_image_reader(model: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 read every 8-bit file as a picture, in which a fourth band is transparency."""
+    settings = model.get("preprocessing")
+    is_image = isinstance(settings, dict) and settings.get("kind") == "image"
+    return model | {"preprocessing": {"reader": "picture", **model["preprocessing"]}} if is_image else model
+
+
 def with_earlier_defaults(method: str, options: dict[str, Any]) -> dict[str, Any]:
     """Format 1 gave all the members of a joined ensemble the first one's crop."""
     return {"own_crops": False} | options if method == "ensemble" else options

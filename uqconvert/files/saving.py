@@ -15,6 +15,8 @@ from uqconvert.atomic import check_writable, replacing
 from uqconvert.errors import UQError, brief
 from uqconvert.files.manifest import KEY, Contents, Manifest, decode, encode
 from uqconvert.files.rebuilding import check_value, restored
+from uqconvert.hardware import rounds_float32
+from uqconvert.inference.agreement import ROUNDED_FLOAT32
 from uqconvert.inference.weights import copy_of_state, is_finite
 from uqconvert.messages import warn
 from uqconvert.model import UncertainModel
@@ -106,7 +108,7 @@ def _tolerance(model: UncertainModel) -> float:
     """How far another machine's rounding may move the check value, as a share of its largest entry."""
     if model.dtype in (torch.float16, torch.bfloat16):
         return 0.05
-    return 3e-4 if model.device.type == "cpu" else 0.01
+    return ROUNDED_FLOAT32 if rounds_float32(model.device) else 3e-4
 
 
 def _is_custom(manifest: Manifest) -> bool:

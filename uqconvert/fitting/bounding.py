@@ -66,7 +66,6 @@ def fit_bounds(
         promises.set_level,
         false_alarm=promises.false_alarm,
         samples=request.samples,
-        device=model.device.type,
     )
     thresholds = _with_sets(thresholds, scores, promises, model)
     familiar, bound = torch.ones(scores.examples, dtype=torch.bool), math.inf

@@ -89,7 +89,9 @@ def finetune(
         home, place, keeps_weights = model.device, resolve_device(device), recipe.trains and not recipe.epochs
         if not keeps_weights:
             model.update(calibration=None)
-        model.eval().to(place)
+        # An update is often smaller than a float16 weight's last digit.
+        widens = model.dtype == torch.float16 and recipe.trains and not keeps_weights
+        (model.float() if widens else model).eval().to(place)
         given = None if train is None else learn_schema(model, train, target=target)
         held = None if val is None else require_labels(learn_schema(model, val, "val", target), "Validation")
         if keeps_weights:
@@ -130,7 +132,7 @@ def finetune(
             model.update(fit=replace(model.fitted, data_free=train is None, untrained_head=False))
         if given is not None:
             remember_training_data(model, given)
-        return model.eval().to(home)
+        return (model.half() if widens else model).eval().to(home)
 
 
 def _fit(model: UncertainModel, run: Run, real_data: bool) -> None:
@@ -197,7 +199,7 @@ def _recipe(model: UncertainModel, **settings: Any) -> Recipe:
 
 
 def _synthetic_data(model: UncertainModel, recipe: Recipe, seed: int, show_progress: bool) -> Data:
-    if not recipe.data_free:
+    if not recipe.data_free or model.origin.probe.whole:
         raise UQError(f"{model.method.name} needs training data.", "Pass it as --data, or to uq.finetune.")
     _require_trained_head(model)
     net = model.source_net() or model.sampler.source_net() or model.sampler

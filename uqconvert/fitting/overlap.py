@@ -21,7 +21,11 @@ def _hashes(data: Data) -> set[int]:
     hashes: set[int] = set()
     seen = 0
     for x, _ in data.batches(_BATCH_SIZE):
-        rows: Any = Inputs.of(x).tensors()[0].detach().to("cpu", torch.float32).contiguous().numpy()
+        inputs = Inputs.of(x)
+        rows: Any = inputs.tensors()[0].detach().to("cpu", torch.float32).to_dense().contiguous().numpy()
+        if inputs.selected is not None:
+            graph = zlib.crc32(rows.tobytes())
+            rows = torch.stack([torch.full_like(inputs.selected, graph), inputs.selected], 1).numpy()
         mask = x.get("attention_mask") if isinstance(x, dict) else None
         if mask is not None and mask.shape == rows.shape:
             # A text is padded differently beside other texts.

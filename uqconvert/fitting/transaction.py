@@ -9,8 +9,7 @@ from uqconvert.inference.mismatch import explaining_batches
 from uqconvert.inference.trunk_cache import keeping_trunks
 from uqconvert.inference.weights import clear_caches
 from uqconvert.model import UncertainModel
-
-_TABLES = ("_parameters", "_buffers", "_modules")
+from uqconvert.torch_internals import MODULE_TABLES
 
 
 @contextmanager
@@ -25,7 +24,8 @@ def transaction(model: UncertainModel, purpose: str) -> Iterator[None]:
         )
     with model.sampler.lock:
         attributes = {
-            each: vars(each) | {name: copy(vars(each)[name]) for name in _TABLES} for each in model.modules()
+            each: vars(each) | {name: copy(vars(each)[name]) for name in MODULE_TABLES}
+            for each in model.modules()
         }
         tensors = [
             (t, t.device, t.detach().to("cpu", copy=True)) for t in (*model.parameters(), *model.buffers())

@@ -12,6 +12,7 @@ from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.dropout_calls import DROPOUT_FUNCTIONS, Callers
 from uqconvert.graph.layers import kind_of
 from uqconvert.graph.survey import Survey
+from uqconvert.hardware import generators_kept
 
 
 def built_in_dropout(survey: Survey) -> dict[str, str]:
@@ -30,7 +31,7 @@ def _in_train_mode(survey: Survey) -> dict[str, str]:
     """Attention code usually passes a rate of zero in eval mode, so only train mode shows the true one."""
     net = scratch_copy(survey.net)
     # The network is the user's code, and may need targets in train mode.
-    with suppress(Exception), torch.random.fork_rng(devices=[]), (seen := _Rates()):
+    with suppress(Exception), generators_kept(survey.example.device), (seen := _Rates()):
         net.train()
         survey.example.call(net)
     surveyed = survey.layers("dropout")

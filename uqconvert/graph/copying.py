@@ -12,13 +12,22 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.layers import kind_of
+from uqconvert.torch_internals import (
+    COMPILED_INNER,
+    forget_compilation,
+    forward_pre_hooks,
+    own_buffers,
+    own_modules,
+    own_parameters,
+    pruned_name,
+)
 
 
 def unwrapped(net: nn.Module) -> nn.Module:
     """The network inside DataParallel and `torch.compile` wrappers."""
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(net.module)
-    inner = net._modules.get("_orig_mod")
+    inner = own_modules(net).get(COMPILED_INNER)
     return net if inner is None else unwrapped(inner)
 
 
@@ -46,8 +55,8 @@ def made_plain(net: nn.Module) -> nn.Module:
     for module in list(net.modules()):
         _bake_weights(module)
         _disable_shortcuts(module)
-        for name, child in module._modules.items():
-            module._modules[name] = None if child is None else unwrapped(child)
+        for name, child in own_modules(module).items():
+            own_modules(module)[name] = None if child is None else unwrapped(child)
     net.zero_grad(set_to_none=True)
     # A bare layer gets a parent, so that it has a path and can be replaced.
     return nn.Sequential(net).eval() if kind_of(net) else net
@@ -60,7 +69,11 @@ def scratch_copy(net: nn.Module) -> nn.Module:
 
 def _deep_copy(net: nn.Module, memo: dict[int, Any]) -> nn.Module:
     for module in net.modules():
-        for value in (*vars(module).values(), *module._parameters.values(), *module._buffers.values()):
+        for value in (
+            *vars(module).values(),
+            *own_parameters(module).values(),
+            *own_buffers(module).values(),
+        ):
             # Each module has a dozen empty tables of hooks, which take deepcopy's slowest path.
             if type(value) in (OrderedDict, set) and not value:
                 memo[id(value)] = type(value)()
@@ -72,7 +85,7 @@ def _deep_copy(net: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 def _bake_weights(module: nn.Module) -> None:
     """Turn weight norm, spectral norm, pruning and parametrisations into the weights they give."""
-    for hook in list(module._forward_pre_hooks.values()):
+    for hook in forward_pre_hooks(module):
         if isinstance(hook, WeightNorm | SpectralNorm):
             trains = any(
                 p.requires_grad for name, p in module.named_parameters() if name.startswith(f"{hook.name}_")
@@ -83,7 +96,7 @@ def _bake_weights(module: nn.Module) -> None:
             remove(module, hook.name)
             module.get_parameter(hook.name).requires_grad_(trains)
         elif isinstance(hook, prune.BasePruningMethod):
-            prune.remove(module, hook._tensor_name)
+            prune.remove(module, pruned_name(hook))
     if parametrize.is_parametrized(module):
         # remove_parametrizations edits a class that this copy shares with the source.
         values = {
@@ -93,7 +106,7 @@ def _bake_weights(module: nn.Module) -> None:
             for name, made_of in module.get_submodule("parametrizations").named_children()
         }
         module.__class__ = parametrize.type_before_parametrizations(module)
-        del module._modules["parametrizations"]
+        del own_modules(module)["parametrizations"]
         for name, value in values.items():
             module.register_parameter(name, value)
 
@@ -107,4 +120,4 @@ def _disable_shortcuts(module: nn.Module) -> None:
     for flag, value in list(vars(module).items()):
         if value is True and ("checkpoint" in flag or flag in ("memory_efficient", "with_cp")):
             setattr(module, flag, False)
-    module._compiled_call_impl = None
+    forget_compilation(module)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from uqconvert.graph.rewriting import OwnForward
+from uqconvert.torch_internals import own_modules
 
 # Each function, and whether it drops whole channels.
 DROPOUT_FUNCTIONS: dict[Callable[..., Any], bool] = {
@@ -48,7 +49,7 @@ def take_over_calls(owner: nn.Module, layers: dict[int, nn.Module], scope: nn.Mo
 class _Layers(nn.Module):
     def __init__(self, layers: dict[str, nn.Module]) -> None:
         super().__init__()
-        self._modules.update(layers)
+        own_modules(self).update(layers)
 
 
 class _RedirectedForward(OwnForward):
@@ -66,7 +67,7 @@ class _Redirect(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in DROPOUT_FUNCTIONS and (rate := kwargs.get("p", 0.5)) > 0:
             owner, call = self.callers.current(rate)
-            layers = None if owner is None else owner._modules.get("taken_over")
-            if layers is not None and (layer := layers._modules.get(str(call))) is not None:
+            layers = None if owner is None else own_modules(owner).get("taken_over")
+            if layers is not None and (layer := own_modules(layers).get(str(call))) is not None:
                 return layer(args[0])
         return func(*args, **kwargs)

@@ -12,6 +12,7 @@ from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.inputs import Inputs, main_output, outputs_of, with_main_output, with_output
 from uqconvert.graph.logits import Squashed, Squashings, return_logits
 from uqconvert.graph.plan import Ending, Form
+from uqconvert.hardware import generators_kept
 
 _FORMS: dict[Form, Callable[[Tensor], Tensor]] = {
     "logits": lambda logits: logits,
@@ -55,7 +56,7 @@ def _ending_of(net: nn.Module, example: Inputs, training: bool) -> Ending | None
     scratch, inputs = scratch_copy(net), example.map(Tensor.clone)
     try:
         scratch.train(training)
-        with torch.random.fork_rng(devices=[]), Squashings() as seen:
+        with generators_kept(example.device), Squashings() as seen:
             output = scratch(*inputs.args, **inputs.kwargs)
         main = main_output(output)
     except Exception:  # The network is the user's code. The survey reports how it fails.

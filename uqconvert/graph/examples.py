@@ -1,14 +1,18 @@
-"""Find an input that a network accepts, where the user gave none."""
+"""Find an input that a network accepts, where the user gave none, and whether a given one is a batch."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.layers import kind_of
 from uqconvert.graph.rewriting import first_weight
+from uqconvert.hardware import generators_kept
 
 
 def _random_batch(*shape: int) -> Inputs:
@@ -20,16 +24,32 @@ def guess_example(net: nn.Module) -> Inputs:
     weight = first_weight(net)
     for guess in _guesses(net):
         example = guess.to(weight.device, weight.dtype)
-        try:
-            with torch.no_grad():
-                example.call(net)
-        except Exception:  # A wrong shape can fail in any way.
-            continue
-        return example
+        if runs(partial(example.call, net)):
+            return example
     raise UQError(
         "The shape of the network's input cannot be worked out.",
         "Pass a batch as example_input=, or give --input-size or a table as --data.",
     )
+
+
+def whole_if_graph(net: nn.Module, example: Inputs) -> Inputs:
+    """A graph's tensors refer to each other's rows, so the network takes them all or fails."""
+    tensors, size = example.tensors(), example.batch_size
+    if len(tensors) < 2 or all(t.shape[:1] in ((size,), ()) and t.shape != (size, size) for t in tensors):
+        return example
+    # On a GPU, an index that is out of range would end the process.
+    net, on_cpu = copy.deepcopy(net).cpu(), example.map(Tensor.cpu)
+    is_graph = not runs(lambda: on_cpu.resized(2).call(net)) and runs(lambda: on_cpu.call(net))
+    return replace(example, whole=is_graph)
+
+
+def runs(call: Callable[[], object]) -> bool:
+    try:
+        with torch.no_grad(), generators_kept(torch.device("cpu")):
+            call()
+    except Exception:  # A wrong shape can fail in any way.
+        return False
+    return True
 
 
 def _guesses(net: nn.Module) -> Iterator[Inputs]:

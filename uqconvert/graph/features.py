@@ -77,6 +77,10 @@ def choose_features(survey: Survey) -> tuple[FeatureSite, ...]:
     - `late` enters the last layer before the head that still sees positions; on a table, a middle layer.
     - `head` enters the last linear layer or convolution.
     """
+    if survey.example.whole:
+        last = survey.head()
+        has_rows = last is not None and (last.input_shape or ())[:-1] == survey.output.shape[:1]
+        return (_feature(HEAD, last, False, _WIDEST),) if last and has_rows and last.use == "called" else ()
     layers = _poolable_layers(survey)
     if not layers:
         return ()

@@ -1,28 +1,33 @@
 """One type for whatever a network is called with, and the choice of its main output."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import is_tensor_like
-from torch.utils import _pytree as pytree
 
 from uqconvert.errors import UQError
+from uqconvert.torch_internals import pytree
 
 _OUTPUT_KEYS = ("logits", "out", "output", "prediction")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The arguments of one call. The first tensor's first axis is the batch."""
+    """The arguments of one call. The first tensor's first axis is the batch.
+
+    Inputs that are `whole`, as a graph's are, cannot be cut. Their examples are rows of the output: the `selected` ones, or all.
+    """
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     # If given, `call` adds to it all that the network returns.
     returned: list[Any] | None = None
+    whole: bool = False
+    selected: Tensor | None = None
 
     @classmethod
     def of(cls, x: Any) -> "Inputs":
@@ -50,21 +55,31 @@ class Inputs:
 
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
         if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor):
-            return Inputs((function(self.args[0]),), {}, self.returned)
+            return Inputs((function(self.args[0]),), {}, self.returned, self.whole, self.selected)
         args, kwargs = pytree.tree_map_only(Tensor, function, (self.args, self.kwargs))
-        return Inputs(args, kwargs, self.returned)
+        return Inputs(args, kwargs, self.returned, self.whole, self.selected)
 
     @property
     def batch_size(self) -> int:
-        return self.tensors()[0].shape[0]
+        return (self.tensors()[0] if self.selected is None else self.selected).shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors()[0].device
 
     def rows(self, index: slice | Tensor) -> "Inputs":
         """Select rows of the batch. Tensors that have no batch axis stay whole."""
         size = self.batch_size
+        if self.whole:
+            rows = torch.arange(size) if self.selected is None else self.selected
+            return replace(self, selected=rows[index.cpu() if isinstance(index, Tensor) else index])
         return self.map(lambda t: t[index] if t.ndim and len(t) == size else t)
 
     def resized(self, batch_size: int) -> "Inputs":
-        return self.rows(torch.arange(batch_size) % self.batch_size)
+        return self if self.whole else self.rows(torch.arange(batch_size) % self.batch_size)
+
+    def selected_of(self, output: Tensor, axis: int = 0) -> Tensor:
+        return output if self.selected is None else output.index_select(axis, self.selected.to(output.device))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Inputs":
         return self.map(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype))

@@ -6,17 +6,22 @@ import torch
 from timm import layers as timm_layers
 from timm.layers import evo_norm, filter_response_norm, norm, norm_act
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.dropout import _DropoutNd
 from torchvision.ops import FrozenBatchNorm2d
 
 from uqconvert.graph.rewriting import substituted
+from uqconvert.torch_internals import (
+    AnyConv,
+    AnyDropout,
+    NormWithStatistics,
+    convolving_method,
+    own_modules,
+    own_parameters,
+)
 
 Kind = Literal["norm", "linear", "conv", "dropout"]
 
-_TORCH_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_CHANNELS_FIRST = (_NormBase, nn.GroupNorm, FrozenBatchNorm2d, norm_act.FrozenBatchNormAct2d)
+_TORCH_NORMS = (NormWithStatistics, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_CHANNELS_FIRST = (NormWithStatistics, nn.GroupNorm, FrozenBatchNorm2d, norm_act.FrozenBatchNormAct2d)
 _TIMM_NORM_FILES = {module.__name__ for module in (norm, norm_act, evo_norm, filter_response_norm)}
 # The classes whose forward is known to be a plain batch norm, then `drop` and `act` if it has them.
 _PLAIN_BATCH_NORMS = (
@@ -34,9 +39,9 @@ _PLAIN_BATCH_NORMS = (
 def kind_of(module: nn.Module) -> Kind | None:
     if isinstance(module, nn.Linear):
         return "linear"
-    if isinstance(module, _ConvNd):
+    if isinstance(module, AnyConv):
         return "conv"
-    if isinstance(module, _DropoutNd):
+    if isinstance(module, AnyDropout):
         return "dropout"
     if isinstance(module, (*_TORCH_NORMS, *_CHANNELS_FIRST)):
         return "norm"
@@ -51,7 +56,7 @@ def has_statistics(module: nn.Module) -> bool:
 
 def updates_statistics(module: nn.Module) -> bool:
     """Whether train mode makes this norm use, and track, the statistics of the batch."""
-    return has_statistics(module) and isinstance(module, _BatchNorm | _NormBase)
+    return has_statistics(module) and isinstance(module, NormWithStatistics)
 
 
 def is_plain_batch_norm(module: nn.Module) -> bool:
@@ -63,8 +68,7 @@ def is_plain_linear(module: nn.Module) -> bool:
     plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, timm_layers.Linear, timm_layers.Conv2dSame)
     transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
     return any(type(module).forward is cls.forward for cls in (*plain, *transposed)) and (
-        getattr(type(module), "_conv_forward", None)
-        in (None, *(getattr(c, "_conv_forward", None) for c in (*plain, *transposed)))
+        convolving_method(type(module)) in (None, *map(convolving_method, (*plain, *transposed)))
     )
 
 
@@ -75,7 +79,7 @@ def is_standardised_conv(module: nn.Module) -> bool:
 
 def fused_layers(module: nn.Module) -> dict[str, nn.Module]:
     """The dropout and activation that a timm norm applies after its affine step, in order."""
-    children = {name: module._modules.get(name) for name in ("drop", "act")}
+    children = {name: own_modules(module).get(name) for name in ("drop", "act")}
     return {
         name: child
         for name, child in children.items()
@@ -88,7 +92,7 @@ def gain_shape(module: nn.Module) -> tuple[int, ...] | None:
     weight = getattr(module, "weight", None)
     if isinstance(weight, Tensor):
         return tuple(weight.shape)
-    if "weight" not in module._parameters:
+    if "weight" not in own_parameters(module):
         return None
     for name in ("normalized_shape", "num_features", "num_channels"):
         if (size := getattr(module, name, None)) is not None:
@@ -117,7 +121,7 @@ def acts_as_norm(module: nn.Module, x: Tensor) -> bool:
 
 def channel_axis(module: nn.Module, x: Tensor) -> int:
     """The axis of `x` that a layer's weights run along: 1 or -1."""
-    if isinstance(module, (_ConvNd, *_CHANNELS_FIRST)):
+    if isinstance(module, (AnyConv, *_CHANNELS_FIRST)):
         return 1
     shape = gain_shape(module)
     if isinstance(module, nn.Linear) or shape is None or x.ndim < 3:

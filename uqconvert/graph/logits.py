@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, is_tensor_like
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from uqconvert.errors import UQError
@@ -19,6 +18,7 @@ from uqconvert.graph.inputs import main_output, outputs_of, with_main_output
 from uqconvert.graph.plan import Ending
 from uqconvert.graph.proxy import Untraceable, ValueProxy
 from uqconvert.graph.rewriting import OwnForward
+from uqconvert.torch_internals import pytree
 
 # Names as `_plain_name` gives them, which serve for functions, methods and layers alike.
 _SQUASHING = {"softmax", "softmax2d", "logsoftmax", "sigmoid", "logsigmoid", "expit"}

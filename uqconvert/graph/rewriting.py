@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqconvert.torch_internals import own_buffers, own_modules, own_parameters
+
 Slot = tuple[nn.Module, str]
 _MISSING = object()
 
@@ -62,7 +64,7 @@ def module_at(net: nn.Module, path: str) -> nn.Module:
     """The source's module at a plan's path, looking through wrappers."""
     module = net
     for name in filter(None, path.split(".")):
-        while isinstance(module, Wrapper) and name not in module._modules:
+        while isinstance(module, Wrapper) and name not in own_modules(module):
             module = module.inner
         module = module.get_submodule(name)
     while isinstance(module, Wrapper):
@@ -73,16 +75,16 @@ def module_at(net: nn.Module, path: str) -> nn.Module:
 def replace_module(net: nn.Module, old: nn.Module, new: nn.Module) -> None:
     """Put `new` everywhere that `old` is registered, so that a layer used twice stays shared."""
     for parent in list(net.modules()):
-        for name, child in parent._modules.items():
+        for name, child in own_modules(parent).items():
             if child is old and parent is not new:
-                parent._modules[name] = new
+                own_modules(parent)[name] = new
 
 
 def slots_of(net: nn.Module, names: Iterable[str]) -> dict[str, list[Slot]]:
     """Every place that holds each named tensor: more than one if it is tied."""
     holders: dict[int, list[Slot]] = {}
     for module in net.modules():
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for attribute, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None:
                 holders.setdefault(id(tensor), []).append((module, attribute))
     slots = {}

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from uqconvert.errors import UQError, brief
 from uqconvert.graph import layers
@@ -17,6 +16,8 @@ from uqconvert.graph.inputs import Inputs, outputs_of
 from uqconvert.graph.lengths import other_lengths
 from uqconvert.graph.rewriting import is_within
 from uqconvert.graph.tracing import Trace, trace
+from uqconvert.hardware import generators_kept
+from uqconvert.torch_internals import pytree
 
 Shape = tuple[int, ...]
 
@@ -69,7 +70,7 @@ def survey(net: nn.Module, example: Inputs) -> Survey:
     example = example.resized(2)
     seen = _watch(net, example)
     try:
-        other_size = _watch(net, example.resized(3))
+        other_size = seen if example.whole else _watch(net, example.resized(3))
     except UQError:
         other_size = seen
     traced = trace(net, example)
@@ -163,7 +164,7 @@ def _watch(net: nn.Module, example: Inputs) -> _Watcher:
     watcher = _Watcher(scratch_copy(net))
     returned: list[Any] = []
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), watcher:
+        with torch.no_grad(), generators_kept(example.device), watcher:
             watcher.output = replace(example, returned=returned).call(watcher.net)
     except UQError:
         raise
@@ -210,7 +211,7 @@ def _batch_axes(key: _Key, seen: _Watcher, other_size: _Watcher) -> dict[str, li
 
 
 def _with_token_axes(sites: list[Site], net: nn.Module, example: Inputs, seen: _Watcher) -> list[Site]:
-    for other in other_lengths(example):
+    for other in () if example.whole else other_lengths(example):
         with suppress(UQError):
             watcher = _watch(net, other)
             return [

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
 from uqconvert.errors import brief
 from uqconvert.graph.copying import scratch_copy
 from uqconvert.graph.inputs import Inputs, main_output
 from uqconvert.graph.layers import kind_of
 from uqconvert.graph.proxy import Untraceable, ValueProxy, expect, sees_values
+from uqconvert.hardware import generator_states, generators_kept, set_generator_states
+from uqconvert.torch_internals import has_hooks, pytree, storage_id, traced_assert, version_of
 
 _SHAPE_READS = {"shape", "size", "numel", "nelement"}
 _CONSTANT = "_constant_"
@@ -63,7 +64,7 @@ class Trace:
 
 def trace(net: nn.Module, example: Inputs, is_leaf: Callable[[nn.Module], bool] | None = None) -> Trace:
     """Trace `net` in its present mode. Neither it nor any random generator is changed."""
-    with _ONE_AT_A_TIME, _generators_kept(), torch.inference_mode(False), torch.enable_grad():
+    with _ONE_AT_A_TIME, _generators_kept(example.device), torch.inference_mode(False), torch.enable_grad():
         scratch = scratch_copy(net)
         tracer = _Tracer(scratch, example, is_leaf)
         with _proxies_pass_isinstance(scratch), warnings.catch_warnings():
@@ -78,16 +79,6 @@ def trace(net: nn.Module, example: Inputs, is_leaf: Callable[[nn.Module], bool] 
     called = {node.target for node in graph.nodes if node.op == "call_module"}
     opaque = {path: reason for path, reason in tracer.opaque.items() if path in called}
     return Trace(net, graph, tracer.constants, opaque)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return any(hooks)
 
 
 def _path_in_net(path: str) -> str:
@@ -110,7 +101,7 @@ class _Tracer(fx.Tracer):
         super().__init__()
         self.is_leaf = is_leaf
         self.entry = _Entry(net, self._run)
-        self.example = example
+        self.example, self.device = example, example.device
         self.kept = {
             id(t): (name, t) for name, t in (*self.entry.named_parameters(), *self.entry.named_buffers())
         }
@@ -120,7 +111,7 @@ class _Tracer(fx.Tracer):
         self.paths = [""]
         self.thread = threading.get_ident()
         self.executing = False
-        self.autocast = torch.is_autocast_enabled(example.tensors()[0].device.type)
+        self.autocast = torch.is_autocast_enabled(self.device.type)
 
     def _run(self) -> Any:
         inputs = self.example.map(self._placeholder)
@@ -148,7 +139,7 @@ class _Tracer(fx.Tracer):
             shape=tuple(value.shape) if isinstance(value, Tensor) else None,
             from_data=node.op == "placeholder"
             or (not reads_shape and any(n.meta["from_data"] for n in sources)),
-            storage={_storage(tensor) for tensor in _tensors(value)},
+            storage={storage_id(tensor) for tensor in _tensors(value)},
             mutates=mutates,
         )
         # Values stay alive until the end, so that no two of them get the same storage address.
@@ -161,15 +152,14 @@ class _Tracer(fx.Tracer):
         node = self.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs))
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         versions = [
-            (tensor, tensor._version)
+            (tensor, version_of(tensor))
             for source in node.all_input_nodes
             for tensor in _tensors(self.values[source])
-            if not tensor.is_inference()
         ]
         with self._really_running():
             value = self._execute(kind, target, args, kwargs)
-        mutates = {_storage(tensor) for tensor, version in versions if tensor._version != version}
-        if any(_storage(constant) in mutates for constant in self.constants.values()):
+        mutates = {storage_id(tensor) for tensor, version in versions if version_of(tensor) != version}
+        if any(storage_id(constant) in mutates for constant in self.constants.values()):
             raise Untraceable("it writes to a tensor that the graph would hold as a constant")
         proxy = self._record(node, value, mutates)
         if mutates and node.meta["from_data"]:
@@ -178,7 +168,7 @@ class _Tracer(fx.Tracer):
         return None if value is None and kind != "get_attr" else proxy
 
     def _check_context(self) -> None:
-        autocast = torch.is_autocast_enabled(self.example.tensors()[0].device.type)
+        autocast = torch.is_autocast_enabled(self.device.type)
         if self.entry.net.training and (not torch.is_grad_enabled() or autocast != self.autocast):
             raise Untraceable("it changes how gradients are computed")
 
@@ -195,13 +185,12 @@ class _Tracer(fx.Tracer):
 
     @contextmanager
     def _really_running(self) -> Iterator[None]:
-        self.executing, state = True, torch.get_rng_state()
+        self.executing = True
         try:
-            with torch.no_grad():
+            with torch.no_grad(), generators_kept(self.device):
                 yield
         finally:
             self.executing = False
-            torch.set_rng_state(state)
 
     def _stands_aside(self) -> bool:
         return self.executing or threading.get_ident() != self.thread
@@ -256,18 +245,18 @@ class _Tracer(fx.Tracer):
             self.paths.pop()
 
     def _try_tracing(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[bool, Any]:
-        kept, state = len(self.graph.nodes), _generator_states()
+        kept, state = len(self.graph.nodes), _generator_states(self.device)
         try:
             with torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad():
                 output = forward(*args, **kwargs)
-            if _generator_states() != state:
+            if _generator_states(self.device) != state:
                 raise Untraceable("it draws random numbers that the graph would freeze")
             return True, output
         except Exception as error:  # User code can fail on a proxy in any way at all.
             self.opaque[self.paths[-1]] = brief(error)
             for node in reversed(list(self.graph.nodes)[kept:]):
                 self.graph.erase_node(node)
-            _restore_generators(state)
+            _restore_generators(state, self.device)
             return False, None
 
 
@@ -277,28 +266,25 @@ def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
-
-
-def _generator_states() -> tuple[Any, ...]:
+def _generator_states(device: torch.device) -> tuple[Any, ...]:
     kind, key, *rest = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), (kind, tuple(key.tolist()), *rest)  # type: ignore[attr-defined]
+    of_torch = [state.numpy().tobytes() for state in generator_states(device)]
+    return of_torch, random.getstate(), (kind, tuple(key.tolist()), *rest)  # type: ignore[attr-defined]
 
 
-def _restore_generators(states: tuple[Any, ...]) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
+def _restore_generators(states: tuple[Any, ...], device: torch.device) -> None:
+    set_generator_states([torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states[0]], device)
     random.setstate(states[1])
     np.random.set_state(states[2])
 
 
 @contextmanager
-def _generators_kept() -> Iterator[None]:
-    states = _generator_states()
+def _generators_kept(device: torch.device) -> Iterator[None]:
+    states = _generator_states(device)
     try:
         yield
     finally:
-        _restore_generators(states)
+        _restore_generators(states, device)
 
 
 @contextmanager
@@ -322,7 +308,7 @@ def _proxies_pass_isinstance(net: nn.Module) -> Iterator[None]:
 def _drop_dead_nodes(graph: fx.Graph) -> None:
     needed_storage: set[int] = set()
     for node in reversed(list(graph.nodes)):
-        checks = node.target is expect or node.target is torch._assert
+        checks = node.target is expect or node.target is traced_assert
         if (
             node.users
             or checks

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from uqconvert.decisions.acceptance import FAMILIARITY
 from uqconvert.decisions.flag import PIXELS, FlagSettings, observe
+from uqconvert.graph.features import FeatureSite
 from uqconvert.graph.inputs import Inputs
 from uqconvert.inference.features import Feature, Features
 from uqconvert.inference.state import Calibration
@@ -20,9 +21,11 @@ from uqconvert.tasks.prediction import ClassPrediction, Prediction
 
 def features_for(flag: FlagSettings, inputs: Inputs, maps: bool) -> Features | None:
     mask = inputs.kwargs.get("attention_mask")
-    wanted = {
-        site.name: Feature(site.path, partial(site.pooled, mask=mask), first=True) for site in flag.sites
-    }
+
+    def pooled(site: FeatureSite, x: Tensor) -> Tensor:
+        return inputs.selected_of(site.pooled(x, mask))
+
+    wanted = {site.name: Feature(site.path, partial(pooled, site), first=True) for site in flag.sites}
     if maps and flag.pixel_site is not None:
         wanted[PIXELS] = Feature(flag.pixel_site.path, flag.pixel_site.by_pixel, first=True)
     return Features(wanted) if wanted else None
@@ -69,6 +72,12 @@ def confidence(scorer: Scorer, name: str, prediction: Prediction) -> Tensor:
 
 def finite_rows(inputs: Inputs, prediction: Prediction) -> Tensor:
     """The inputs are checked too, since a fused ReLU can turn NaN into zero."""
-    batched = [t for t in inputs.tensors() if t.is_floating_point() and t.shape[:1] == (inputs.batch_size,)]
-    tensors = [*batched, prediction.aleatoric if prediction.mean is None else prediction.mean]
+    floats = [t for t in inputs.tensors() if t.is_floating_point() and t.layout == torch.strided]
+    tensors = [prediction.aleatoric if prediction.mean is None else prediction.mean]
+    # In a graph, one value can reach every row.
+    tensors += (
+        [t.reshape(1, -1) for t in floats]
+        if inputs.whole
+        else [t for t in floats if t.shape[:1] == (inputs.batch_size,)]
+    )
     return reduce(torch.logical_and, (each.reshape(each.shape[0], -1).isfinite().all(1) for each in tensors))

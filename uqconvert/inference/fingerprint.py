@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
+
+from uqconvert.torch_internals import version_of
 
 _VALUES_PER_TENSOR = 4096
 
@@ -24,24 +26,19 @@ class Fingerprint:
         return _identity(tensors) == self.identity and torch.equal(self._read(), self.values)
 
 
-def tensors_of(model: nn.Module) -> list[Tensor]:
-    """Its parameters and buffers, in a fraction of the time that `state_dict` takes."""
-    kinds = (kind for module in model.modules() for kind in (module._parameters, module._buffers))
-    return [tensor for kind in kinds for tensor in kind.values() if tensor is not None]
-
-
 def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     """Of every byte, whatever the device and the layout in memory."""
     state = xxhash.xxh3_128(text.encode(errors="backslashreplace"))
     for name in sorted(tensors):
         tensor = tensors[name].detach().cpu()
+        tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce().values()
         state.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         state.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data if tensor.numel() else b"")
     return state.hexdigest()
 
 
 def _identity(tensors: Sequence[Tensor]) -> list[tuple[int, int, int]]:
-    return [(t.data_ptr(), t.numel(), 0 if t.is_inference() else t._version) for t in tensors]
+    return [(t.data_ptr(), t.numel(), version_of(t)) for t in tensors]
 
 
 def _sample(tensor: Tensor) -> Tensor:

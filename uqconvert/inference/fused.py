@@ -8,6 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from uqconvert.torch_internals import (
+    onednn_convolution,
+    onednn_convolution_onto,
+    onednn_has_bfloat16,
+    onednn_packed_weight,
+)
+
 
 class ReorderedWeight:
     """A weight in oneDNN's layout for the latest shape of input. Any other layout is converted in each call,
@@ -18,7 +25,7 @@ class ReorderedWeight:
         self.latest = self._pack(shape)
 
     def _pack(self, shape: Sequence[int]) -> tuple[tuple[int, ...], Tensor]:
-        packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, list(shape))
+        packed = onednn_packed_weight(self.weight, *self.geometry, list(shape))
         return tuple(shape), packed
 
     def for_input(self, x: Tensor) -> Tensor:
@@ -129,13 +136,13 @@ class FusedConv(nn.Module):
             weights.bias,
             *self.geometry,
         )
-        kernel = torch.ops.mkldnn._convolution_pointwise
         if residual is None:
-            return kernel.default(x, *arguments, "relu" if relu else "none", [], "")
+            return onednn_convolution(x, *arguments, "relu" if relu else "none", [], "")
         if self.owns_residual and self._fits(residual, x):
-            summing = torch.ops.mkldnn._convolution_pointwise_.binary
-            return summing(residual, x, *arguments, "add", None, "relu" if relu else None, [], None)
-        return _finish(kernel.default(x, *arguments, "none", [], ""), residual, relu)
+            return onednn_convolution_onto(
+                residual, x, *arguments, "add", None, "relu" if relu else None, [], None
+            )
+        return _finish(onednn_convolution(x, *arguments, "none", [], ""), residual, relu)
 
     def _fits(self, residual: Tensor, x: Tensor) -> bool:
         """Whether it has the output's type, layout and shape, which the trace saw for one size of input only."""
@@ -158,6 +165,4 @@ def _finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
 def _has_kernel(x: Tensor) -> bool:
     if x.device.type != "cpu" or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
-    return x.dtype == torch.float32 or (
-        x.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and onednn_has_bfloat16())

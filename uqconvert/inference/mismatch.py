@@ -6,6 +6,7 @@ Nothing is checked beforehand, since many networks take other sizes and types th
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from uqconvert.data.finite import require_values
 from uqconvert.errors import FallbackError, UQError, brief
 from uqconvert.graph.inputs import Inputs
+from uqconvert.hardware import moved
 from uqconvert.inference.sampler import Request
 
 _NOT_THE_INPUT = (UQError, FallbackError, Warning, torch.OutOfMemoryError)
@@ -48,12 +50,13 @@ def beside(inputs: Inputs, name: str, value: Any) -> Tensor | None:
     except (TypeError, ValueError, RuntimeError) as error:
         raise UQError(f"{name} is not numbers: {brief(error)}.", "Pass a tensor.") from error
     require_values(tensor)
-    if tensor.shape[:1] not in ((inputs.batch_size,), () if inputs.batch_size == 1 else None):
+    is_counted = not inputs.whole or inputs.selected is not None
+    if is_counted and tensor.shape[:1] not in ((inputs.batch_size,), () if inputs.batch_size == 1 else None):
         raise UQError(
             f"{name} has shape {tuple(tensor.shape)}, but the batch has {inputs.batch_size} inputs.",
             "Give it one row for each.",
         )
-    return tensor.to(inputs.tensors()[0].device)
+    return moved(tensor, inputs.device)
 
 
 def require_same_outputs(teacher: Tensor, *outputs: Tensor) -> None:
@@ -126,7 +129,7 @@ def require_fitting(model: Model, inputs: Inputs) -> None:
     axis = model.task.output_axis if usual.ndim > 1 else 0
     if (
         given.ndim != usual.ndim
-        or len(given) != inputs.batch_size
+        or (len(given) != inputs.batch_size and not inputs.whole)
         or (axis and given.shape[axis] != usual.shape[axis])
     ):
         raise UQError(
@@ -139,7 +142,7 @@ def require_fitting(model: Model, inputs: Inputs) -> None:
 def _outcome(model: Model, inputs: Inputs) -> Tensor | Exception:
     try:
         with model.sampler.serving(Request()), torch.no_grad():
-            return model.sampler.centre(Inputs(inputs.args, inputs.kwargs))
+            return model.sampler.centre(replace(inputs, returned=None))
     except Exception as error:  # The network is the user's code.
         return error
 

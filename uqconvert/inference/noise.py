@@ -19,9 +19,26 @@ _BLOCK = 4096
 _LARGEST_KEPT = 2**18
 
 
+class DeviceSeed(int):
+    """A seed for the device's own generator, which a file of format 1 was calibrated with."""
+
+
 def seeded_generator(*key: object, device: torch.device | str = "cpu") -> torch.Generator:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
     return torch.Generator(device).manual_seed(int.from_bytes(digest, "little") >> 1)
+
+
+def noise_generator(seed: int, *key: object, device: torch.device) -> torch.Generator:
+    """Each kind of device has its own stream of numbers, so noise for any of them is drawn on the processor."""
+    return seeded_generator(seed, *key, device=device if isinstance(seed, DeviceSeed) else "cpu")
+
+
+def drawn(
+    make: Callable[..., Tensor], shape: Sequence[int], generator: torch.Generator, device: torch.device
+) -> Tensor:
+    noise = make(shape, generator=generator, device=generator.device, dtype=torch.float32)
+    # On MPS, a copy that does not wait may read memory that has been freed.
+    return noise.to(device, non_blocking=device.type == "cuda")
 
 
 @contextmanager
@@ -95,12 +112,14 @@ class Draw:
         size = max(_BLOCK // max(math.prod(shape), 1), 1)
 
         def block(number: int) -> Tensor:
-            generator = seeded_generator(self.seed, site, number, device=device)
-            return make((size, *shape), generator=generator, device=device, dtype=torch.float32)
+            assert self.seed is not None
+            return drawn(
+                make, (size, *shape), noise_generator(self.seed, site, number, device=device), device
+            )
 
         if self.span is not None:
             first, last = self.span[0] // size, self.span[-1] // size
-            wanted = (self.seed, shape, device, first, last)
+            wanted = (self.seed, type(self.seed), shape, device, first, last)
             held, table = self.tables.get(site, (None, None))
             if table is None or held != wanted:
                 table = torch.cat([block(number) for number in range(first, last + 1)])

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from uqconvert.graph.layers import fused_layers, is_plain_batch_norm, kind_of
 from uqconvert.graph.rewriting import first_weight
-from uqconvert.graph.tracing import Trace, has_hooks
+from uqconvert.graph.tracing import Trace
 from uqconvert.inference.features import record
 from uqconvert.inference.fused import FusedConv
+from uqconvert.torch_internals import AnyBatchNorm, has_hooks, is_erased
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
 _ADDS = (operator.add, torch.add, "add", "add_")
@@ -48,7 +49,7 @@ def fuse_convolutions(
     """Fuse each convolution with what follows it, and return what the new nodes call."""
     fused: dict[fx.Node, nn.Module] = {}
     for node in list(trace.graph.nodes):
-        conv = None if node._erased else trace.module(node)
+        conv = None if is_erased(node) else trace.module(node)
         if (
             type(conv) is nn.Conv2d
             and conv.padding_mode == "zeros"
@@ -115,7 +116,7 @@ class _Chain:
         return (
             norm is not None
             and is_plain_batch_norm(norm)
-            and not (norm.training and isinstance(norm, nn.modules.batchnorm._BatchNorm))
+            and not (norm.training and isinstance(norm, AnyBatchNorm))
         )
 
     def _is_relu(self, node: fx.Node) -> bool:
@@ -163,8 +164,8 @@ class _Chain:
 def full_precision_heads(trace: Trace) -> dict[fx.Node, nn.Module]:
     """The last linear layers or convolutions, behind whatever reshapes, resizes or pools their output."""
     heads: dict[fx.Node, nn.Module] = {}
-    needed = set(next(reversed(trace.graph.nodes)).all_input_nodes)
-    for node in reversed(trace.graph.nodes):
+    needed = set(trace.graph.output_node().all_input_nodes)
+    for node in reversed(list(trace.graph.nodes)):
         if node in needed and node.meta.get("shape") is not None:
             module = trace.module(node)
             if module is not None and kind_of(module) in ("linear", "conv") and len(node.args) == 1:

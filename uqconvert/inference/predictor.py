@@ -1,7 +1,8 @@
 """Prediction and the training loss, for any sampler. It knows no method."""
 
 import copy
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
@@ -11,26 +12,25 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from uqconvert.data.items import only_input
 from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.data.preprocessing.text import IDS
 from uqconvert.errors import UQError
 from uqconvert.graph.endings import as_the_source_returns
-from uqconvert.graph.inputs import Inputs, main_output, with_main_output
+from uqconvert.graph.inputs import Inputs, with_main_output
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.rewriting import first_weight
 from uqconvert.hardware import computing_in, resolve_precision
-from uqconvert.inference.agreement import agree
 from uqconvert.inference.deciding import decided, features_for, finite_rows
 from uqconvert.inference.early_stopping import draws_as_needed
-from uqconvert.inference.given_source import like_the_source
 from uqconvert.inference.mismatch import beside, explaining, noted, on_device, require_same_outputs
-from uqconvert.inference.probe import digest
+from uqconvert.inference.noise import DeviceSeed
 from uqconvert.inference.sampler import NoiselessSampler, Request, Sampler
+from uqconvert.inference.source import held_source, like_the_source
 from uqconvert.inference.state import Calibration, Origin, State
 from uqconvert.inference.stateful import S_co, Stateful
 from uqconvert.inference.views import Views, check_views
 from uqconvert.messages import warn
-from uqconvert.tasks.base import Likelihood
 from uqconvert.tasks.prediction import Draws, Prediction, joined
 
 _PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS = 2**16, 64
@@ -114,8 +114,20 @@ class Predictor(Stateful[S_co]):
 
     def inputs(self, x: Any) -> Inputs:
         """`x` as the network takes it: on its device, in its precision, and with a table's scaling."""
-        inputs = on_device(x, first_weight(self))
+        inputs = on_device(only_input(x, self.argument) if isinstance(x, Mapping) else x, first_weight(self))
+        inputs = replace(inputs, whole=True) if self.origin.probe.whole else inputs
         return noted(inputs if self.preprocessing is None else inputs.map(self.preprocessing.standardise))
+
+    @property
+    def argument(self) -> str | None:
+        """The network's name for its input, if it takes one tensor, and that comes first."""
+        probe, net = self.origin.probe, self.sampler.feature_net()
+        if probe.only_tensor is None or net is None:
+            return None
+        first = next(iter(inspect.signature(net.forward).parameters.values()), None)
+        if first is None or first.kind is not first.POSITIONAL_OR_KEYWORD:
+            return None
+        return first.name if probe.args or first.name in probe.kwargs else None
 
     def mask(self, inputs: Inputs) -> Tensor | None:
         """The positions of the output that count, where some do not."""
@@ -136,11 +148,11 @@ class Predictor(Stateful[S_co]):
 
     def request(self, samples: int | None = None, seed: int = 0, **choices: Any) -> Request:
         """With the draws that the calibration was fitted on, as far as `samples` allows."""
-        request = Request(samples, int(seed), noise=self not in _without_noise.get(), **choices)
-        if (stored := self._state.calibration) is None or (stored.views, stored.settled_below) == (
-            None,
-            None,
-        ):
+        stored = self._state.calibration
+        drawn_on = "cpu" if stored is None else stored.thresholds.device
+        seed = DeviceSeed(seed) if drawn_on != "cpu" and drawn_on == self.device.type else int(seed)
+        request = Request(samples, seed, noise=self not in _without_noise.get(), **choices)
+        if stored is None or (stored.views, stored.settled_below) == (None, None):
             return request
         if self.calibration is None:
             return request
@@ -255,7 +267,8 @@ class Predictor(Stateful[S_co]):
             thresholds.samples
         )
         # A network without noise is the same at every seed and on every device.
-        where = (0, thresholds.device) if self.deterministic else (request.seed, device)
+        drawn_on = device if isinstance(request.seed, DeviceSeed) else "cpu"
+        where = (0, thresholds.device) if self.deterministic else (request.seed, drawn_on)
         thresholds.warn_unless_for(thresholds.samples if same else request.samples, *where)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.dtype
         flag = calibration.flag and calibration.flag.settings
@@ -420,16 +433,8 @@ class Predictor(Stateful[S_co]):
 
     def source_net(self) -> nn.Module | None:
         """A copy of the source, if this model still holds its weights."""
-        net = self.sampler.source_net()
-        if net is None or self.origin.output is None:
-            return None
         with self.sampler.lock:
-            net, task = copy.deepcopy(net).to(first_weight(self)), self._state.task
-        net = _PointEstimate(net, task.likelihood) if task.wider_head else net
-        net.eval()
-        with torch.no_grad():
-            held = agree(digest(self.probe_inputs().call(net)), self.origin.output, tolerance=1e-4)
-        return net if held else None
+            return held_source(self.sampler.source_net(), self.origin, self._state.task, first_weight(self))
 
     def source_model(self, source: nn.Module | None = None) -> "Predictor[NoiselessSampler] | None":
         """The source behind the same interface, uncalibrated. None if it is gone, or had another head."""
@@ -451,17 +456,6 @@ class Predictor(Stateful[S_co]):
             return None
         state = State(self._state.task, self.schema)
         return Predictor(sampler, replace(self.plan, method="partner alone"), self.origin, state)
-
-
-class _PointEstimate(nn.Module):
-    """A network with a wider head, cut down to the outputs that the source had."""
-
-    def __init__(self, net: nn.Module, likelihood: Likelihood[Any]) -> None:
-        super().__init__()
-        self.net, self.likelihood = net, likelihood
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.likelihood.point_estimate(main_output(self.net(*args, **kwargs)))
 
 
 def _differs(chunk: Draws, first: Tensor) -> Tensor:

@@ -27,19 +27,30 @@ class Probe:
 
     args: list[Any]
     kwargs: dict[str, Any]
+    whole: bool = False
 
     @classmethod
     def like(cls, example: Inputs) -> "Probe":
         example = example.resized(2)
         return cls(
-            [_describe(value) for value in example.args], {k: _describe(v) for k, v in example.kwargs.items()}
+            [_describe(value) for value in example.args],
+            {k: _describe(v) for k, v in example.kwargs.items()},
+            example.whole,
         )
+
+    @property
+    def only_tensor(self) -> dict[str, Any] | None:
+        """The JSON of the network's input, if that is one tensor."""
+        specs = [*self.args, *self.kwargs.values()]
+        return specs[0] if len(specs) == 1 and "shape" in specs[0] else None
 
     def inputs(self) -> Inputs:
         # RandomState's stream is the same in every NumPy version; torch makes no such promise.
         generator = np.random.RandomState(0)
         args = tuple(_make(spec, generator) for spec in self.args)
-        return Inputs(args, {key: _make(spec, generator) for key, spec in self.kwargs.items()})
+        return Inputs(
+            args, {key: _make(spec, generator) for key, spec in self.kwargs.items()}, whole=self.whole
+        )
 
 
 def digest(output: Tensor) -> Tensor:
@@ -49,6 +60,12 @@ def digest(output: Tensor) -> Tensor:
 
 
 def _describe(value: Any) -> dict[str, Any]:
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        sparse = value.to_sparse_coo().coalesce()
+        indices, values = (
+            each[..., : _WHOLE_NUMBERS_KEPT // value.ndim] for each in (sparse.indices(), sparse.values())
+        )
+        return {"shape": list(value.shape), "indices": _describe(indices), "nonzero": _describe(values)}
     if isinstance(value, Tensor):
         if not value.is_floating_point():
             return {
@@ -80,6 +97,9 @@ def _make(spec: dict[str, Any], generator: np.random.RandomState) -> Any:
         return {key: _make(item, generator) for key, item in spec["entries"].items()}
     if "constant" in spec:
         return spec["constant"]
+    if "indices" in spec:
+        parts = (_make(spec[part], generator) for part in ("indices", "nonzero"))
+        return torch.sparse_coo_tensor(*parts, spec["shape"], check_invariants=True).coalesce()
     if math.prod(max(int(size), 1) for size in spec["shape"]) > MAX_PROBE_ELEMENTS:
         raise UQError(
             f"An input of shape {spec['shape']} is past the limit of {MAX_PROBE_ELEMENTS:,} numbers.",

@@ -99,7 +99,12 @@ class Program:
         tensors = [t.clone() if self._writes_to_input else t for t in inputs.tensors()]
         if self.channels_last:
             tensors = [t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t for t in tensors]
-        if (kept := active_cache()) is None or self._writes_to_input or any(t.requires_grad for t in tensors):
+        if (
+            (kept := active_cache()) is None
+            or inputs.whole
+            or self._writes_to_input
+            or any(t.requires_grad for t in tensors)
+        ):
             return self._trunk(*tensors)
         with recording_nothing():
             split = self._split_trunk()

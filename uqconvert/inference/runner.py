@@ -15,13 +15,14 @@ from uqconvert.errors import brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.proxy import StaleTrace
 from uqconvert.graph.rewriting import first_weight, slots_of, substituted
-from uqconvert.graph.tracing import has_hooks
+from uqconvert.hardware import generators_kept
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.features import Features, recording
-from uqconvert.inference.fingerprint import Fingerprint, tensors_of
+from uqconvert.inference.fingerprint import Fingerprint
 from uqconvert.inference.noise import Draw, NoiseLayer, Variation
 from uqconvert.inference.program import Program, Values
 from uqconvert.messages import warn_of_fallback
+from uqconvert.torch_internals import has_hooks, tensors_of
 
 _CACHE_BYTES = 512 * 2**20
 _PROGRAMS_KEPT = 8
@@ -287,9 +288,7 @@ class Runner:
             return run()
         saved = [(buffer, buffer.clone()) for buffer in self.owner.buffers()]
         try:
-            with torch.random.fork_rng(
-                devices=[] if self._device() == "cpu" else None, device_type=self._device()
-            ):
+            with generators_kept(first_weight(self.owner).device):
                 return run()
         finally:
             for buffer, value in saved:
@@ -319,7 +318,7 @@ class DrawPlan:
 
     @property
     def key(self) -> Hashable:
-        return self.count, self.seed
+        return self.count, self.seed, type(self.seed)
 
     def draw(
         self, index: Any, span: range | None = None, tables: dict[str, Any] | None = None

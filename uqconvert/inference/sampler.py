@@ -277,5 +277,7 @@ class NoiselessSampler(NetworkSampler):
 
 def _with_batch_axis(output: Tensor, inputs: Inputs, axis: int = 0) -> Tensor:
     """A network that ends in a bare `squeeze()` loses it when the batch has one input."""
+    if inputs.whole:
+        return inputs.selected_of(output, axis)
     lost = inputs.batch_size == 1 and output.shape[axis : axis + 1] != (1,)
     return output.unsqueeze(axis) if lost else output

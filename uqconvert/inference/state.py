@@ -27,6 +27,8 @@ class Origin:
     probe: Probe
     output: Tensor | None
     returns_structure: bool = False
+    # The checksum of its weights, as the converted model held them at first.
+    weights: str | None = None
 
 
 @dataclass(frozen=True)

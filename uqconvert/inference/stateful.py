@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.decisions.thresholds import Thresholds
-from uqconvert.inference.fingerprint import Fingerprint, checksum, tensors_of
+from uqconvert.inference.fingerprint import Fingerprint, checksum
 from uqconvert.inference.sampler import Sampler
 from uqconvert.inference.state import Calibration, Fit, Schema, State, under
 from uqconvert.inference.weights import CALIBRATION_KEY, unique_tensors
 from uqconvert.messages import warn
 from uqconvert.tasks import Task
+from uqconvert.torch_internals import tensors_of
 
 S_co = TypeVar("S_co", bound=Sampler, covariant=True)
 

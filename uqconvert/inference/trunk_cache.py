@@ -17,9 +17,11 @@ from torch import Tensor, fx, nn
 from uqconvert.graph.executable import executable
 from uqconvert.graph.layers import kind_of, updates_statistics
 from uqconvert.graph.tracing import Trace
+from uqconvert.hardware import generators_kept
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.features import is_recording, record
-from uqconvert.inference.fingerprint import checksum, tensors_of
+from uqconvert.inference.fingerprint import checksum
+from uqconvert.torch_internals import tensors_of
 
 MEMORY_BYTES = 2**30
 # A stem with fewer activations than this for each example runs faster than it is looked up.
@@ -170,6 +172,6 @@ def _keeps_examples_apart(stem: Callable[..., Tensor], example: Sequence[Tensor]
     """An example's row must depend neither on chance nor on the rest of its batch."""
     size = len(example[0])
     alone = [t[:1].expand_as(t) if t.shape[:1] == (size,) else t for t in example]
-    with torch.random.fork_rng(devices=[]), torch.autocast(example[0].device.type, enabled=False):
+    with generators_kept(example[0].device), torch.autocast(example[0].device.type, enabled=False):
         first, second = (stem(*(t.clone() for t in each)) for each in (example, alone))
     return isinstance(first, Tensor) and agree(second, first[:1].expand_as(first), tolerance=1e-5)

@@ -10,6 +10,7 @@ from torch import nn
 from uqconvert.errors import UQError
 from uqconvert.libraries.encoders import EncoderWithHead, encoder_with_head, width_of
 from uqconvert.messages import note
+from uqconvert.torch_internals import COMPILED_INNER
 
 _SUPPORTED = "uqconvert converts models that classify or regress on whole inputs, tokens or pixels."
 _DETECTOR = "an object detector, which gives a varying number of boxes"
@@ -49,7 +50,7 @@ def task_for(sources: Sequence[Any], given: str | None) -> str | None:
     """The task that was given or, failing that, the one that a transformers class or its config names."""
     if not sources or not isinstance(sources[0], nn.Module):
         return given
-    net: Any = getattr(sources[0], "_orig_mod", sources[0])
+    net: Any = getattr(sources[0], COMPILED_INNER, sources[0])
     classes = [cls.__name__ for cls in type(net).__mro__ if cls.__module__.startswith("transformers.models.")]
     task = next((task for end, task in _TASKS.items() if any(name.endswith(end) for name in classes)), None)
     if isinstance(net, EncoderWithHead) and not net.pooled:

@@ -120,5 +120,25 @@ def data_config(name: str, options: dict[str, Any], weights: Any = None) -> dict
     }
 
 
+def assumption(name: str) -> str | None:
+    """Which weights' preprocessing is the default, where the architecture has others that differ."""
+    sets = {weights.name: data_config(name, {}, weights) for weights in models.get_model_weights(name)}
+    default = sets[chosen := default_weights(name)]
+    others = [
+        f"{other} has {', '.join(f'{key}={value}' for key, value in own.items() if value != default[key])}"
+        for other, own in sets.items()
+        if own != default
+    ]
+    return (
+        f"The preprocessing of torchvision's {chosen} weights was assumed, but {'; '.join(others)}."
+        if others
+        else None
+    )
+
+
+def default_weights(name: str) -> str:
+    return models.get_model_weights(name)["DEFAULT"].name
+
+
 def _stem(net: nn.Module) -> tuple[str, nn.Conv2d]:
     return next((path, module) for path, module in net.named_modules() if isinstance(module, nn.Conv2d))

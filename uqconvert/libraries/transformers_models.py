@@ -24,7 +24,6 @@ _UNSAFE = re.compile(
     r"|use_pretrained_backbone|backbone_kwargs|timm\w*_kwargs|model_args|checkpoint_path|_.*"
 )
 _BUILT_IN_IMPLEMENTATIONS = (None, "eager", "sdpa")
-_PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
 
 def library() -> Any:
@@ -102,26 +101,6 @@ def data_config(net: nn.Module) -> dict[str, Any] | None:
     return {"input_size": (getattr(_config(net), "num_channels", 3), *sides)}
 
 
-def processor_data_config(processor: dict[str, Any], channels: int) -> dict[str, Any] | None:
-    """An image processor's settings, in timm's terms."""
-    geometry = _geometry(processor)
-    if geometry is None:
-        return None
-    sides, crop_pct, crop_mode = geometry
-    normalises = processor.get("do_normalize")
-    # timm's statistics apply to pixels in [0, 1], whatever the processor scales them to.
-    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    mean, std = (processor["image_mean"], processor["image_std"]) if normalises else (0.0, 1.0)
-    return {
-        "input_size": (channels, *sides),
-        "mean": _per_channel(mean, scale, channels),
-        "std": _per_channel(std, scale, channels),
-        "crop_pct": crop_pct,
-        "interpolation": _PILLOW_FILTERS[int(processor.get("resample", 2))],
-        "crop_mode": crop_mode,
-    }
-
-
 def class_names(net: nn.Module) -> tuple[str, ...] | None:
     labels = getattr(_config(net), "id2label", None) or {}
     names = tuple(str(labels[index]) for index in sorted(labels, key=int))
@@ -168,24 +147,3 @@ def _hub_offline() -> Iterator[None]:
         yield
     finally:
         constants.HF_HUB_OFFLINE = before
-
-
-def _geometry(processor: dict[str, Any]) -> tuple[tuple[int, int], float, str] | None:
-    size, crop = processor.get("size") or {}, processor.get("crop_size") or {}
-    edge = size.get("shortest_edge")
-    if not edge and not size.get("height"):
-        return None
-    if processor.get("do_center_crop") and crop.get("height"):
-        crop_pct = crop["height"] / (edge or size["height"])
-        return (crop["height"], crop["width"]), crop_pct, "center" if edge else "squash"
-    if not edge:
-        return (size["height"], size["width"]), 1.0, "squash"
-    if processor.get("crop_pct") and edge >= 384:  # ConvNeXt's processor stops cropping at this size.
-        return (edge, edge), 1.0, "squash"
-    return (edge, edge), processor.get("crop_pct") or 1.0, "center"
-
-
-def _per_channel(values: Any, scale: float, channels: int) -> tuple[float, ...]:
-    return tuple(
-        value / scale for value in (values if isinstance(values, list | tuple) else [values] * channels)
-    )

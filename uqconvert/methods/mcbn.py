@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from uqconvert.data.base import Data, IndexedData
 from uqconvert.data.datasets import LoaderData
@@ -32,6 +31,7 @@ from uqconvert.methods.shared.posterior.statistics import statistic_names, using
 from uqconvert.methods.shared.posterior.stored import StoredSampler
 from uqconvert.methods.shared.posterior.without_training import MethodWithoutTraining, require_finite
 from uqconvert.options import option
+from uqconvert.torch_internals import AnyBatchNorm
 from uqconvert.training.loop import Recipe, Run
 
 
@@ -76,7 +76,7 @@ class MCBN(MethodWithoutTraining[StoredSampler]):
 
 
 def _is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and has_statistics(module)
+    return isinstance(module, AnyBatchNorm) and has_statistics(module)
 
 
 def _random_batches(run: Run) -> Iterator[Inputs]:

@@ -25,6 +25,7 @@ from uqconvert.methods.shared.posterior.gaussian import (
     Noise,
 )
 from uqconvert.options import option
+from uqconvert.torch_internals import foreach_add_, foreach_addcmul_, foreach_copy_, foreach_mul_, foreach_sub
 from uqconvert.training.loop import Recipe, Run
 
 
@@ -56,16 +57,14 @@ class LowRankWeights(GaussianWeights):
         self.steps += 1
         step, means, variances = int(self.steps), self.mean.all(), self.variance.all()
         share = 1 / (step + 1)
-        gaps = torch._foreach_sub([widened(weight) for weight in weights], means)
-        torch._foreach_add_(means, gaps, alpha=share)
-        torch._foreach_addcmul_(variances, gaps, gaps, value=share)
-        torch._foreach_mul_(variances, 1 - share)
+        gaps = foreach_sub([widened(weight) for weight in weights], means)
+        foreach_add_(means, gaps, alpha=share)
+        foreach_addcmul_(variances, gaps, gaps, value=share)
+        foreach_mul_(variances, 1 - share)
         if self.rank and step >= self.snapshot_due:
-            torch._foreach_mul_(gaps, 1 - share)
+            foreach_mul_(gaps, 1 - share)
             row = int(self.snapshots) % self.rank
-            torch._foreach_copy_(
-                [columns[row] for columns in self.columns.all()], [gap.flatten() for gap in gaps]
-            )
+            foreach_copy_([columns[row] for columns in self.columns.all()], [gap.flatten() for gap in gaps])
             self.snapshots += 1
             self.snapshot_due.fill_(next_snapshot(step, self.rank))
 

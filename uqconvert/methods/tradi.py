@@ -25,6 +25,13 @@ from uqconvert.methods.shared.posterior.gaussian import (
     Noise,
 )
 from uqconvert.options import option
+from uqconvert.torch_internals import (
+    foreach_addcmul_,
+    foreach_copy_,
+    foreach_lerp_,
+    foreach_mul_,
+    foreach_sub_,
+)
 from uqconvert.training.loop import Recipe
 
 _FEATURES = 10
@@ -75,20 +82,20 @@ class Filters(Follower):
         held = list(self.groups())
         if held != self.held or self.scratch[0].device != self.weights[held[0]].device:
             self.held, self.scratch = held, [torch.empty_like(self.gaussian.mean[index]) for index in held]
-        torch._foreach_copy_(self.scratch, [self.weights[index] for index in held])
+        foreach_copy_(self.scratch, [self.weights[index] for index in held])
 
     def after_step(self) -> None:
         means = [self.gaussian.mean[index] for index in self.held]
         variances = [self.gaussian.variance[index] for index in self.held]
         weights, scratch = [self.weights[index] for index in self.held], self.scratch
-        torch._foreach_sub_(scratch, weights)
-        torch._foreach_sub_(means, scratch)
-        torch._foreach_addcmul_(variances, scratch, scratch)
-        torch._foreach_copy_(scratch, weights)
-        torch._foreach_lerp_(means, scratch, _MEAN_GAIN)
-        torch._foreach_sub_(scratch, means)
-        torch._foreach_mul_(scratch, scratch)
-        torch._foreach_lerp_(variances, scratch, _VARIANCE_GAIN)
+        foreach_sub_(scratch, weights)
+        foreach_sub_(means, scratch)
+        foreach_addcmul_(variances, scratch, scratch)
+        foreach_copy_(scratch, weights)
+        foreach_lerp_(means, scratch, _MEAN_GAIN)
+        foreach_sub_(scratch, means)
+        foreach_mul_(scratch, scratch)
+        foreach_lerp_(variances, scratch, _VARIANCE_GAIN)
         self.gaussian.steps += 1
 
     def detach(self) -> None:

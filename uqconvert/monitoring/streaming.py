@@ -10,6 +10,7 @@ from torch import Tensor
 
 from uqconvert import distributed
 from uqconvert.data.base import Data, DataSpec
+from uqconvert.data.images import is_array_name
 from uqconvert.data.preprocessing import TablePreprocessing, TextPreprocessing
 from uqconvert.data.text_data import TextData
 from uqconvert.decisions.flag import FlagSettings
@@ -17,6 +18,7 @@ from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import open_unlabelled
 from uqconvert.evaluation.scoring import batch_size_for, inferring
 from uqconvert.graph.features import FeatureSite
+from uqconvert.hardware import moved
 from uqconvert.inference.deciding import features_for
 from uqconvert.inference.mismatch import explaining
 from uqconvert.inference.state import Calibration
@@ -46,7 +48,7 @@ def open_inputs(model: UncertainModel, data: Any) -> Data:
     """Labels are not needed. Several files are read one after another."""
     preprocessing = model.preprocessing
     if isinstance(data, list | tuple) and data and all(isinstance(each, PathLike) for each in data):
-        if isinstance(preprocessing, TablePreprocessing):
+        if isinstance(preprocessing, TablePreprocessing) and not is_array_name(str(data[0])):
             data = torch.cat([preprocessing(path) for path in data])
         elif isinstance(preprocessing, TextPreprocessing):
             texts = [example for _, example in preprocessing.read(data)]
@@ -81,7 +83,7 @@ def figures_by_batch(
             features = features_for(FlagSettings("", sites), inputs, maps=False)
             with explaining(model, inputs), inferring(model, request):
                 prediction = model.prediction(inputs, replace(request, features=features), calibration)
-            targets = None if y is None else y.to(model.device)
+            targets = None if y is None else moved(y, model.device)
             yield positions, figures(PredictedBatch(targets, prediction, features.values if features else {}))
 
     read = False

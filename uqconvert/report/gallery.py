@@ -92,6 +92,10 @@ def _caption(model: Predictor[Sampler], prediction: Any, row: int, targets: Tens
 def _pixels(preprocessing: ImagePreprocessing, image: Tensor) -> Tensor:
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
     pixels = image.cpu() * std + mean
+    pixels = pixels.flip(0) if preprocessing.channel_order == "bgr" else pixels
+    # A scan may use a small part of its range, or go far past that of a picture.
+    low, high = pixels.aminmax()
+    pixels = pixels if low > -0.1 and 0.1 < high < 1.1 else (pixels - low) / (high - low).clamp_min(1e-12)
     return pixels[:3].permute(1, 2, 0) if len(pixels) > 2 else pixels[0]
 
 

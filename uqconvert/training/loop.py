@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
@@ -17,7 +16,7 @@ from uqconvert.data.base import Augment, Batch, Data
 from uqconvert.data.image_data import ImageData
 from uqconvert.errors import UQError
 from uqconvert.graph.inputs import Inputs
-from uqconvert.hardware import computing_in
+from uqconvert.hardware import computing_in, generators_kept, moved
 from uqconvert.inference.noise import seeded_generator
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
@@ -29,6 +28,8 @@ from uqconvert.training.stopping import EarlyStopping
 from uqconvert.training.trial_step import safe_factor, undone
 
 _TRIAL_EXAMPLES = 64
+# Lower than torch's, from which a short run would spend its first steps coming down.
+_FIRST_LOSS_SCALE = 2.0**12
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,8 @@ class Run:
         stage = _Stage(self, data or self.data, optimizer, schedule, after_step)
         stopping = EarlyStopping(self.model, self.val, self.patience)
         followers = {"optimizer": optimizer, "handle": handle, "stopping": stopping}
+        if stage.scaler.is_enabled():
+            followers["scaler"] = stage.scaler
         try:
             first = self.checkpoint.restore(self.stage, followers)
             with progress(title, stage.steps * (self.recipe.epochs - first), self.show_progress) as advance:
@@ -175,18 +178,20 @@ class Run:
         def loss() -> float:
             """Of the prediction with noise off, which is what a user would lose."""
             losses, likelihood = [], model.task.likelihood
-            with _seeded(seed, model.device), computing_in(self.precision, model.device):
+            with generators_kept(model.device, seed), computing_in(self.precision, model.device):
                 for inputs, y in judged:
                     outputs = model.sampler.centre(inputs)
                     if y is not None:
-                        losses.append(likelihood.loss(outputs, y.to(model.device)).item())
+                        losses.append(likelihood.loss(outputs, moved(y, model.device)).item())
                     elif self.teacher is not None:
                         losses.append(likelihood.divergence(outputs, self.teacher(inputs)).item())
             return fmean(losses)
 
         optimizer = self.optimizer()
-        with undone(model), _seeded(seed, model.device), torch.enable_grad():
-            self.loss_on(*batches[0], model.loss).backward()
+        with undone(model), generators_kept(model.device, seed), torch.enable_grad():
+            # This step has no loss scaling.
+            unscaled = replace(self, precision=None) if self.precision == torch.float16 else self
+            unscaled.loss_on(*batches[0], model.loss).backward()
             self.clip_gradients(optimizer)
             examples = data.size or self.steps_per_epoch(data) * recipe.batch_size
             factor = distributed.agreed(
@@ -208,15 +213,7 @@ class Run:
     def clip_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         if self.recipe.max_gradient_norm:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_gradient_norm, foreach=True)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        # torch.manual_seed takes a millisecond for each kind of accelerator that is not in use.
-        (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
-        yield
+            torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_gradient_norm)
 
 
 class _Stage:
@@ -239,13 +236,17 @@ class _Stage:
         self.steps = run.steps_per_epoch(data)
         self.repeats = run._repeats(data.batch_count(run.recipe.batch_size) or self.steps)
         self.device, self.loss = run.model.device, loss_function(run.model)
+        # Small gradients underflow in float16.
+        self.scaler = torch.GradScaler(
+            self.device.type, _FIRST_LOSS_SCALE, enabled=run.precision == torch.float16
+        )
 
     def epoch(self, epoch: int, seed: int, advance: Callable[[str], None]) -> None:
         run, done = self.run, epoch * self.steps
         run.model.train()
         # An augmented image never comes back.
         kept = None if run.recipe.augment and isinstance(self.data, ImageData) else active_cache()
-        with _seeded(seed, self.device), torch.enable_grad(), using(kept):
+        with generators_kept(self.device, seed), torch.enable_grad(), using(kept):
             for x, y in run.batches(run.stage, epoch, data=self.data, augment=True, shared=True):
                 for _ in range(self.repeats):
                     loss = self._step(x, y, done)
@@ -260,10 +261,12 @@ class _Stage:
         if not math.isfinite(value := distributed.mean_over_processes(loss).item()):
             raise diverged(f"The loss became {value} at step {done + 1}")
         self.optimizer.zero_grad(set_to_none=True)
-        loss.backward()
+        self.scaler.scale(loss).backward()
         align_generators(self.device)
+        self.scaler.unscale_(self.optimizer)
         run.clip_gradients(self.optimizer)
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         if self.after_step:
             self.after_step(done + 1, total)
         return value

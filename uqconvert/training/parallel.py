@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from uqconvert import distributed
 from uqconvert.graph.inputs import Inputs
+from uqconvert.hardware import generator_states, set_generator_states
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 
@@ -27,9 +28,7 @@ def loss_function(model: Predictor[Sampler]) -> Callable[..., Tensor]:
 def align_generators(device: torch.device) -> None:
     """A network's own dropout moves each process's generator by its rows, and SG-MCMC's noise must agree."""
     if distributed.processes() > 1:
-        torch.set_rng_state(distributed.agreed(torch.get_rng_state()))
-        if device.type == "cuda":
-            torch.cuda.set_rng_state(distributed.agreed(torch.cuda.get_rng_state(device)), device)
+        set_generator_states(distributed.agreed(generator_states(device)), device)
 
 
 class _SharedLoss(nn.Module):

@@ -6,6 +6,7 @@ import torch
 
 from uqconvert.data.image_data import ImageData
 from uqconvert.graph.rewriting import substituted
+from uqconvert.hardware import moved
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 from uqconvert.messages import note
@@ -68,6 +69,6 @@ def _loss(run: Run, batch_statistics: bool) -> float:
         for x, y in batches:
             assert y is not None
             total += model.task.likelihood.loss(
-                model.sampler.centre(model.inputs(x)), y.to(model.device)
+                model.sampler.centre(model.inputs(x)), moved(y, model.device)
             ).item()
     return total

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from uqconvert.data.sources import Data
+from uqconvert.hardware import moved
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
 from uqconvert.inference.weights import copy_of_state, restore_state
@@ -35,7 +36,7 @@ class EarlyStopping:
             for x, y in val.batches(_BATCH_SIZE):
                 assert y is not None
                 total += model.task.likelihood.loss(
-                    model.sampler.centre(model.inputs(x)), y.to(model.device)
+                    model.sampler.centre(model.inputs(x)), moved(y, model.device)
                 ).item() * len(y)
         return total
 

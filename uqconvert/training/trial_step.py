@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from uqconvert.inference.weights import copy_of_state, restore_state
+from uqconvert.torch_internals import foreach_lerp_
 
 _FACTORS = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 # A step may raise the loss by the root of the examples that the run will see, over this: a long run recovers.
@@ -48,7 +49,7 @@ def safe_factor(
     optimizer.step()
     stride = 1.0
     for factor in _FACTORS:
-        torch._foreach_lerp_(parameters, starts, 1 - reach * factor / stride)
+        foreach_lerp_(parameters, starts, 1 - reach * factor / stride)
         stride = reach * factor
         if loss() <= highest:
             break

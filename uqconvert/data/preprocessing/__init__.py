@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from uqconvert.data.preprocessing.array import ArrayPreprocessing
 from uqconvert.data.preprocessing.base import Preprocessing
 from uqconvert.data.preprocessing.checks import invalid
 from uqconvert.data.preprocessing.image import ImagePreprocessing, with_defaults
@@ -11,6 +12,7 @@ from uqconvert.data.preprocessing.text import TextPreprocessing
 
 __all__ = [
     "KINDS",
+    "ArrayPreprocessing",
     "ImagePreprocessing",
     "Preprocessing",
     "TablePreprocessing",
@@ -18,6 +20,7 @@ __all__ = [
     "resolve_preprocessing",
 ]
 KINDS: dict[str, type[Preprocessing]] = {
+    "array": ArrayPreprocessing,
     "image": ImagePreprocessing,
     "table": TablePreprocessing,
     "text": TextPreprocessing,
@@ -25,9 +28,12 @@ KINDS: dict[str, type[Preprocessing]] = {
 
 
 def resolve_preprocessing(
-    given: Any, defaults: Mapping[str, Any] | None = None, assets: Mapping[str, bytes] | None = None
+    given: Any,
+    defaults: Mapping[str, Any] | None = None,
+    assets: Mapping[str, bytes] | None = None,
+    shape: tuple[int, ...] = (),
 ) -> Preprocessing | None:
-    """Validate `given`. For images, a timm `pretrained_cfg` fills in what it leaves out."""
+    """Validate `given`. For images, a timm `pretrained_cfg` fills in what it leaves out. `shape` is one example's."""
     if isinstance(given, Preprocessing):
         return given
     if given is not None and not isinstance(given, Mapping):
@@ -35,9 +41,13 @@ def resolve_preprocessing(
     settings = {key: value for key, value in (given or {}).items() if value is not None}
     if not settings and (defaults or {}).get("input_size") is None:
         return None
-    kind = settings.pop("kind", "table" if "columns" in settings else "image")
+    if shape and settings.keys() <= {"mean", "std"} and (defaults or {}).get("input_size") is None:
+        settings["shape"] = shape
+    kind = settings.pop(
+        "kind", "table" if "columns" in settings else "array" if "shape" in settings else "image"
+    )
     if kind not in list(KINDS):
         raise invalid("kind", kind, " or ".join(KINDS))
-    return KINDS[kind].of(
-        with_defaults(settings, defaults or {}) if kind == "image" else settings, assets or {}
-    )
+    if kind == "image":
+        settings = with_defaults(settings, defaults or {}, shape[0] if len(shape) == 3 else None)
+    return KINDS[kind].of(settings, assets or {})

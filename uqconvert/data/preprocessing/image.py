@@ -13,16 +13,27 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from uqconvert.data.images import UnreadableImage, find_images, read_image, warn_unreadable, with_channels
+from uqconvert.data.arrays import read_arrays
+from uqconvert.data.bands import planes_of_array, planes_of_image, read_planes
+from uqconvert.data.images import UnreadableImage, find_images, is_array_name, warn_unreadable
 from uqconvert.data.names import listing
 from uqconvert.data.preprocessing import checks
 from uqconvert.data.preprocessing.base import Preprocessing, random_values
 from uqconvert.errors import UQError, brief
 from uqconvert.limits import MAX_IMAGE_PIXELS, MAX_PROBE_ELEMENTS
+from uqconvert.messages import warn
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 _CROP_MODES = ("center", "squash", "border")
+_CHOICES = {
+    "interpolation": _INTERPOLATIONS,
+    "crop_mode": _CROP_MODES,
+    "channel_order": ("rgb", "bgr"),
+    "reader": ("bands", "picture"),
+}
 _MAX_CHANNELS = 4096
+# No network that normalises its input has seen one this many standard deviations from the mean.
+_FAR_OUT = 100
 
 
 @dataclass(frozen=True)
@@ -36,12 +47,16 @@ class ImagePreprocessing(Preprocessing):
     std: tuple[float, ...] = (1.0,)
     interpolation: str = "bilinear"
     crop_mode: str = "center"
+    # The network's own order, which `mean` and `std` are in too.
+    channel_order: str = "rgb"
+    # Files of format 1 have "picture", which `read_planes` describes.
+    reader: str = "bands"
 
     def __post_init__(self) -> None:
         size = _input_size(self.input_size, channels=3)
         if not checks.is_number(self.crop_pct) or not 0.1 <= self.crop_pct <= 2:
             raise checks.invalid("crop_pct", self.crop_pct, "a number from 0.1 to 2, such as 0.875")
-        for name, choices in (("interpolation", _INTERPOLATIONS), ("crop_mode", _CROP_MODES)):
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise checks.invalid(name, getattr(self, name), f"one of {listing(choices)}")
         mean, std = checks.mean_and_std(self.mean, self.std, size[0], "channel")
@@ -69,35 +84,63 @@ class ImagePreprocessing(Preprocessing):
     def example(self) -> Tensor:
         return random_values(*self.input_size)
 
-    def __call__(self, image: Image.Image | str | Path) -> Tensor:
-        """A PIL image or an image file as a [C, H, W] float tensor."""
+    def __call__(self, image: Image.Image | np.ndarray | str | Path) -> Tensor:
+        """A PIL image, an array or a file as a [C, H, W] float tensor."""
         return self.normalise(self.pixels(image))
 
-    def pixels(self, image: Image.Image | str | Path) -> Tensor:
-        """The resized and cropped image, as uint8."""
-        channels, height, width = self.input_size
+    def pixels(self, image: Image.Image | np.ndarray | str | Path) -> Tensor:
+        """The resized and cropped image: uint8 or, if it has more depth, floats on the same scale."""
+        return self.fitted(self.planes(image), image if isinstance(image, str | PathLike) else "in memory")
+
+    def planes(self, image: Image.Image | np.ndarray | str | Path) -> list[Image.Image]:
+        channels, as_picture = self.input_size[0], self.reader == "picture"
         if isinstance(image, Image.Image):
-            name, image = "in memory", with_channels(ImageOps.exif_transpose(image), channels)
-        elif isinstance(image, str | PathLike):
-            name, image = str(image), read_image(image, channels)
-        else:
+            return planes_of_image(ImageOps.exif_transpose(image), channels, as_picture, "in memory")
+        if isinstance(image, np.ndarray):
+            return planes_of_array(image, channels, "in memory")
+        if not isinstance(image, str | PathLike):
             raise UQError(
-                f"Cannot preprocess a {type(image).__name__}.", "Give a PIL image or a file's path."
+                f"Cannot preprocess a {type(image).__name__}.",
+                "Give a PIL image, a NumPy array or a file's path.",
             )
+        if is_array_name(str(image)):
+            return planes_of_array(read_arrays(Path(image))[0], channels, image)
+        return read_planes(image, channels, as_picture)
+
+    def fitted(self, planes: list[Image.Image], name: object) -> Tensor:
+        means = self.mean[::-1] if self.channel_order == "bgr" else self.mean
+        fills = [means] if len(planes) == 1 else [(mean,) for mean in means]
+        parts = [self._fitted(plane, fill, name) for plane, fill in zip(planes, fills, strict=True)]
+        pixels = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return pixels.flip(0) if self.channel_order == "bgr" else pixels
+
+    def _fitted(self, image: Image.Image, fill: tuple[float, ...], name: object) -> Tensor:
+        _, height, width = self.input_size
         if image.size == (width, height) and self.crop_pct == 1:
             return torch.from_numpy(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy())
         zoom = max(width / image.width, height / image.height) / self.crop_pct
         if self.crop_mode == "center" and image.width * image.height * zoom**2 > MAX_IMAGE_PIXELS:
             raise UnreadableImage(name, f"resizing it would take over {MAX_IMAGE_PIXELS:,} pixels")
         try:
-            return _resize_and_crop(self)(image).contiguous()
+            return _resize_and_crop(self, fill)(image).contiguous()
         except ValueError as error:  # A sliver shrinks to no pixels at all.
             raise UnreadableImage(name, brief(error)) from error
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """uint8 pixels, of one image or a batch, as the model's input."""
+        """What `pixels` gives, for one image or a batch, as the model's input."""
         mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32)[..., None, None]
-        return pixels.to(torch.float32).div_(255).sub_(mean).div_(std)
+        x = pixels.to(torch.float32, copy=True).div_(255).sub_(mean).div_(std)
+        if pixels.is_floating_point() and set(self.std) != {1.0} and x.abs().max() > _FAR_OUT:
+            warn(
+                f"Some pixels lie over {_FAR_OUT} standard deviations from the model's mean. Floats are taken as they are, "
+                "and deeper whole numbers are divided by 65535, so give --mean and --std on that scale."
+            )
+        return x
+
+    def to_dict(self) -> dict[str, Any]:
+        """Few models need the last two settings, and those who read an export's metadata need not meet them."""
+        usual = {("channel_order", "rgb"), ("reader", "bands")}
+        return {key: value for key, value in super().to_dict().items() if (key, str(value)) not in usual}
 
     def uncropped(self) -> "ImagePreprocessing":
         """The same, but resizing the whole image, as segmentation needs."""
@@ -107,18 +150,20 @@ class ImagePreprocessing(Preprocessing):
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         return (
             f"{'x'.join(map(str, self.input_size))}, {self.interpolation}, "
-            f"{self.crop_mode} crop {self.crop_pct:g}, mean {mean}, std {std}"
+            f"{self.crop_mode} crop {self.crop_pct:g}, mean {mean}, std {std}{', BGR' * (self.channel_order == 'bgr')}"
         )
 
 
-def with_defaults(settings: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill in what `settings` leave out from a timm `pretrained_cfg`."""
+def with_defaults(
+    settings: dict[str, Any], config: Mapping[str, Any], channels: int | None
+) -> dict[str, Any]:
+    """Fill in what `settings` leave out from a timm `pretrained_cfg`. `channels` are those of an example, if there is one."""
     names = [field.name for field in fields(ImagePreprocessing)]
     defaults = {name: value for name in names if (value := config.get(name)) is not None}
     if "input_size" not in defaults | settings:
         return settings
-    channels = _input_size(defaults["input_size"], 3)[0] if "input_size" in defaults else 3
-    size = _input_size((defaults | settings)["input_size"], channels)
+    usual = _input_size(defaults.get("input_size", 1), 3)
+    size = _input_size(settings.get("input_size", usual[1:]), channels or usual[0])
     for name in {"mean", "std"} & defaults.keys():
         values = checks.finite_numbers(name, defaults[name])
         if len(values) != size[0]:  # RGB defaults, for a model that was rebuilt for other channels.
@@ -126,8 +171,10 @@ def with_defaults(settings: dict[str, Any], config: Mapping[str, Any]) -> dict[s
     return {**defaults, **settings, "input_size": size}
 
 
-@lru_cache(maxsize=16)
-def _resize_and_crop(settings: ImagePreprocessing) -> Callable[[Image.Image], Tensor]:
+@lru_cache(maxsize=256)
+def _resize_and_crop(
+    settings: ImagePreprocessing, fill: tuple[float, ...]
+) -> Callable[[Image.Image], Tensor]:
     from timm.data.transforms_factory import transforms_imagenet_eval
 
     return transforms_imagenet_eval(
@@ -135,7 +182,7 @@ def _resize_and_crop(settings: ImagePreprocessing) -> Callable[[Image.Image], Te
         crop_pct=settings.crop_pct,
         crop_mode=settings.crop_mode,
         interpolation=settings.interpolation,
-        mean=settings.mean,
+        mean=fill,
         normalize=False,
     )
 

@@ -72,6 +72,15 @@ class TablePreprocessing(Preprocessing):
             raise UQError(f"Row {row}, column {self.columns[column]!r}, is not a finite number.", remedy)
         return x
 
+    def wrong_count(self, width: int) -> UQError:
+        extra = len(self.columns) > width
+        return UQError(
+            f"The network takes {width} inputs, but the table has {len(self.columns)} beside its target: {listing(self.columns, 60)}.",
+            "Leave out identifiers and the like with --ignore COLUMN, or name the inputs in preprocessing={'columns': [...]}."
+            if extra
+            else "Add the missing columns, in the order that the network was trained with.",
+        )
+
     def standardise(self, x: Tensor) -> Tensor:
         if self.mean is None or self.std is None:
             return x

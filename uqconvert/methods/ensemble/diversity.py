@@ -16,8 +16,10 @@ from uqconvert.graph.regions import Region, blocks, channel_axis_of
 from uqconvert.graph.rewriting import Wrapper, call_after, is_within, join, module_at, replace_module
 from uqconvert.graph.survey import Survey
 from uqconvert.graph.tracing import Leaf
+from uqconvert.hardware import moved
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Sampler
+from uqconvert.torch_internals import RESET_METHODS
 
 MASKED = "masked"
 
@@ -77,7 +79,7 @@ def add_mask(net: nn.Module, edit: Edit) -> str:
 def reinitialise(modules: Sequence[nn.Module]) -> None:
     """Give each module's own tensors new starting values, but for frozen ones, if its class knows how."""
     for module in modules:
-        name = next((n for n in ("reset_parameters", "_reset_parameters") if hasattr(module, n)), None)
+        name = next((n for n in RESET_METHODS if hasattr(module, n)), None)
         if name is None:
             continue
         # On a copy, since a reset may reach children that are frozen; on the CPU, where the seed holds.
@@ -125,6 +127,6 @@ def example_losses(model: Predictor[Sampler], data: Data) -> Tensor:
     for x, y in data.batches(batch_size_for(model)):
         assert y is not None
         outputs = model.sampler.centre(model.inputs(x), plain=False)
-        pairs = zip(outputs.split(1), y.to(model.device).split(1), strict=True)
+        pairs = zip(outputs.split(1), moved(y, model.device).split(1), strict=True)
         losses.append(torch.stack([model.task.likelihood.loss(*pair) for pair in pairs]).cpu())
     return torch.cat(losses)

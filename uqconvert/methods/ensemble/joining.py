@@ -72,7 +72,7 @@ class JoinedSampler(MemberSampler):
         for index, (part, samples) in enumerate(
             zip(self.parts(), self._samples(request.samples), strict=True)
         ):
-            seed = seeded_generator(request.seed, "part", index).initial_seed()
+            seed = type(request.seed)(seeded_generator(request.seed, "part", index).initial_seed())
             own = replace(request, samples=samples, seed=seed, features=None if index else request.features)
             # A closed-form spread is sampled: its own mean would ignore the other parts.
             tempered, chunks = (

@@ -17,6 +17,7 @@ from uqconvert.evaluation.tuning import NoiseLevels
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
+from uqconvert.hardware import moved
 from uqconvert.inference.noise import seeded_generator
 from uqconvert.inference.predictor import Predictor
 from uqconvert.limits import MAX_MEMBERS
@@ -195,7 +196,9 @@ def _rounded(value: float) -> str:
 def _target(sampler: HMCSampler, run: Run) -> Target:
     """Augmentation is drawn once, since the energy must not change between steps."""
     model, prior, head = run.model, sampler.prior, sampler.head
-    batches = ((model.inputs(x), y.to(model.device)) for x, y in run.batches(augment=True) if y is not None)
+    batches = (
+        (model.inputs(x), moved(y, model.device)) for x, y in run.batches(augment=True) if y is not None
+    )
     if head is None:
         return NetworkTarget(sampler, prior, model.task, batches)
     return HeadTarget(sampler, prior, model.task, head, batches)

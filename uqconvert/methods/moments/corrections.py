@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
 from uqconvert.errors import UQError
 from uqconvert.messages import warn
 from uqconvert.methods.moments.gaussian import Gaussian
 from uqconvert.methods.moments.propagation import Visitor, module_of
+from uqconvert.torch_internals import pytree
 
 # A factor is fitted on about this many elements of its site.
 _ELEMENTS_KEPT = 2**15
@@ -124,7 +124,7 @@ def _some_of(values: Tensor) -> Tensor:
     if values.numel() <= _ELEMENTS_KEPT:
         return values
     chosen = torch.randint(values.numel(), (_ELEMENTS_KEPT,), generator=torch.Generator().manual_seed(0))
-    return values.take(chosen.to(values.device))
+    return values.flatten()[chosen.to(values.device)]
 
 
 def _hash(name: str) -> int:

@@ -8,9 +8,10 @@ from torch import fx, nn
 
 from uqconvert.graph.layers import fused_layers, is_plain_batch_norm
 from uqconvert.graph.rewriting import join, substituted
-from uqconvert.graph.tracing import Trace, has_hooks
+from uqconvert.graph.tracing import Trace
 from uqconvert.inference.fused import FusedConv
 from uqconvert.methods.moments.gaussian import Gaussian, module_rule
+from uqconvert.torch_internals import detach_parameters, has_hooks
 
 
 class ConvStep:
@@ -22,7 +23,7 @@ class ConvStep:
         if fast and conv.weight.dtype == torch.float32:
             for_mean, squared = FusedConv(conv, norm, False, shape), copy.copy(conv)
             weight = nn.Parameter(for_mean.fold(pack=False).weight.square(), requires_grad=False)
-            squared._parameters = {"weight": weight, "bias": None}
+            detach_parameters(squared, {"weight": weight, "bias": None})
             self.fused = for_mean, FusedConv(squared, None, False, shape)
 
     def __call__(self, x: Any) -> Any:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import redispatch_function
 
 from uqconvert.errors import UQError
 from uqconvert.graph.logits import shown_to_squashings
+from uqconvert.torch_internals import redispatch
 
 Op = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Op)
@@ -201,9 +201,10 @@ def _call(function: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     found = RULES.get(function) or RULES.get(op) or (RULES.get(name) if _is_torch(function) else None)
     if found is None and _is_torch(function) and _is_pointwise(name):
         found = RULES[POINTWISE]
-    if found is None and inspect.isfunction(function):
-        # It is written in Python, from ops that may have rules.
-        return redispatch_function(function, (Gaussian,), args, kwargs)
+    # One that is written in Python is made of ops that may have rules.
+    is_composite = found is None and inspect.isfunction(function)
+    if is_composite and (result := redispatch(function, (Gaussian,), args, kwargs)) is not NotImplemented:
+        return result
     if found is None or kwargs.get("out") is not None:
         raise NoRule(name)
     in_place = kwargs.pop("inplace", False) or in_place

@@ -10,13 +10,13 @@ from torch import Tensor
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.proxy import StaleTrace
-from uqconvert.graph.tracing import has_hooks
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.fingerprint import Fingerprint
 from uqconvert.inference.runner import Runner
 from uqconvert.methods.moments.gaussian import RULES, Gaussian
 from uqconvert.methods.moments.propagation import Propagation
 from uqconvert.methods.moments.substitution import propagating, without_noise
+from uqconvert.torch_internals import has_hooks
 
 _KEPT = 8
 Result = TypeVar("Result")

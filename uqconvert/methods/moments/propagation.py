@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
 from uqconvert.errors import UQError, brief
 from uqconvert.graph.executable import executable
@@ -17,6 +16,7 @@ from uqconvert.inference import passes
 from uqconvert.inference.partition import random_nodes
 from uqconvert.methods.moments.folding import fold_convolutions
 from uqconvert.methods.moments.gaussian import Gaussian, NoRule, gaussians_in, module_rule
+from uqconvert.torch_internals import pytree
 
 # Sees each node of the tail and its value, which it may correct in place.
 Visitor = Callable[[fx.Node, Any], None]

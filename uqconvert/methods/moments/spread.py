@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uqconvert.inference.noise import seeded_generator
+from uqconvert.inference.noise import drawn, noise_generator
 from uqconvert.methods.moments.gaussian import Gaussian
 from uqconvert.tasks.prediction import Spread
 
@@ -40,7 +40,7 @@ class OutputSpread(Spread):
         return (weight * fresh[:, None]) @ weight.T + (rows * inherited[:, None]) @ rows.mT
 
     def deviations(self) -> Tensor:
-        generator = seeded_generator(*self.key, "moments", device=self.output.device)
+        generator = noise_generator(*self.key, "moments", device=self.output.device)
         if self.output.mixing is None:
             return self._normal(self.output.var_, generator)
         weight, features = self.output.mixing
@@ -65,12 +65,12 @@ class OutputSpread(Spread):
 
     def _normal(self, var: Tensor, generator: torch.Generator) -> Tensor:
         """In pairs of opposite sign, which cancel the first-order error of an average."""
-        noise = torch.randn(self._shape((self.draws + 1) // 2, var), generator=generator, device=var.device)
+        noise = drawn(torch.randn, self._shape((self.draws + 1) // 2, var), generator, var.device)
         return torch.stack([noise, -noise], 1).flatten(0, 1)[: self.draws].to(var.dtype) * _root(var)
 
     def _two_valued(self, like: Tensor, rate: Tensor, generator: torch.Generator) -> Tensor:
         """Mean 0 and variance 1. It is stratified: each feature is dropped in its share of the draws."""
-        uniform = torch.rand(self._shape(self.draws + 1, like), generator=generator, device=like.device)
+        uniform = drawn(torch.rand, self._shape(self.draws + 1, like), generator, like.device)
         kept = (uniform[1:].argsort(0) + uniform[0]) / self.draws >= rate
         return (kept.to(like.dtype) - (1 - rate)) / (rate * (1 - rate)).sqrt()
 

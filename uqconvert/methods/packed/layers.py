@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from uqconvert.graph.layers import is_plain_batch_norm, is_plain_linear, is_standardised_conv
-from uqconvert.graph.tracing import Leaf, has_hooks
+from uqconvert.graph.tracing import Leaf
+from uqconvert.torch_internals import AnyInstanceNorm, has_hooks
 
 Role = Literal["dense", "depthwise", "channelwise", "copied"]
 
@@ -22,7 +22,7 @@ def role_of(layer: nn.Module) -> Role:
     if is_plain_linear(layer) or is_standardised_conv(layer):
         return "depthwise" if 1 < groups_of(layer) == widths(layer)[0] else "dense"
     slopes = type(layer) is nn.PReLU and layer.num_parameters > 1
-    instance_norm = type(layer).forward is _InstanceNorm.forward
+    instance_norm = type(layer).forward is AnyInstanceNorm.forward
     return "channelwise" if is_plain_batch_norm(layer) or instance_norm or slopes else "copied"
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
 from uqconvert.errors import UQError
 from uqconvert.graph.copying import scratch_copy
@@ -20,6 +19,7 @@ from uqconvert.messages import warn
 from uqconvert.methods.packed.branching import Obstacle, training_trace
 from uqconvert.methods.packed.layers import Cut, packed_layer
 from uqconvert.methods.packed.rewrite import rewrite
+from uqconvert.torch_internals import pytree
 
 _GRAPHS_KEPT = 8
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from uqconvert.graph.tracing import Trace, has_hooks
+from uqconvert.graph.tracing import Trace
+from uqconvert.torch_internals import has_hooks
 
 # As `name_of` spells them: one name stands for the module, the function and the method.
 ELEMENTWISE = {

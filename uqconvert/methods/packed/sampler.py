@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from uqconvert.graph.inputs import Inputs, main_output
 from uqconvert.graph.layers import updates_statistics
@@ -16,6 +15,7 @@ from uqconvert.messages import warn
 from uqconvert.methods.packed.network import PackedNetwork
 from uqconvert.methods.shared.members import mean_of
 from uqconvert.tasks.prediction import Draws
+from uqconvert.torch_internals import pytree
 
 # Identical members would get identical gradients. This is the relative noise that sets them apart.
 _SEPARATION = 0.2

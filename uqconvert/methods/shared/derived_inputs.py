@@ -51,12 +51,14 @@ def derived(
 def _rescaled(
     x: Tensor, given: Preprocessing | None, wanted: Preprocessing, shape: tuple[int, ...]
 ) -> Tensor:
-    if given is None or scaling_of(given) == scaling_of(wanted):
+    reverses = len({getattr(each, "channel_order", "rgb") for each in (given, wanted)}) > 1
+    if given is None or (scaling_of(given) == scaling_of(wanted) and not reverses):
         return x
     old_mean, old_std, new_mean, new_std = (
         x.new_tensor(each).reshape(shape) for each in (*scaling_of(given), *scaling_of(wanted))
     )
     x = x * old_std + old_mean
+    x = x.flip(1) if reverses else x
     x = _with_channels(x, wanted.input_size[0]) if isinstance(wanted, ImagePreprocessing) else x
     return (x - new_mean) / new_std
 

@@ -10,6 +10,7 @@ from uqconvert.graph.layers import gain_shape, has_statistics, updates_statistic
 from uqconvert.graph.rewriting import first_weight, join, module_at, tensor_at
 from uqconvert.inference.noise import Draw, Variation
 from uqconvert.method import Setup
+from uqconvert.torch_internals import own_parameters
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -48,7 +49,7 @@ class MemberNorm(Variation):
         shape = gain_shape(norm) or ()
         self.attributes = (
             ["weight", "bias"]
-            if isinstance(getattr(norm, "bias", None), Tensor) or "bias" in norm._parameters
+            if isinstance(getattr(norm, "bias", None), Tensor) or "bias" in own_parameters(norm)
             else ["weight"]
         )
         for name, fill in zip(self.attributes, (1, 0), strict=False):

@@ -12,6 +12,7 @@ from uqconvert.data.sources import Data
 from uqconvert.evaluation.scoring import batch_size_for
 from uqconvert.evaluation.tuning import hold_draws
 from uqconvert.graph.inputs import Inputs
+from uqconvert.hardware import moved
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Request, Sampler
 from uqconvert.messages import note, warn
@@ -98,6 +99,6 @@ def _log_likelihoods(model: Predictor[MemberSampler], task: Task, val: Data) -> 
         for x, y in val.batches(batch_size_for(model)):
             assert y is not None
             members = sampler.member_draws(model.inputs(x), Request())
-            losses = [task.measure(draws, y.to(model.device)).losses for draws in members]
+            losses = [task.measure(draws, moved(y, model.device)).losses for draws in members]
             columns.append(-torch.stack(losses).cpu())
     return torch.cat(columns, 1)

@@ -214,8 +214,8 @@ class Bernoulli(Categorical):
         return super().divergence(outputs, teacher, None, softening)
 
     def curvature(self, outputs: Tensor) -> Tensor:
-        probs = widened(outputs).reshape(len(outputs), -1).sigmoid()
-        return (probs * (1 - probs)).sum(0).diag()
+        probs = widened(outputs).reshape(len(outputs), -1, math.prod(outputs.shape[2:])).sigmoid()
+        return (probs * (1 - probs)).sum((0, 2)).diag()
 
     def combine(self, draws: Iterable[Draws]) -> ClassPrediction:
         prediction = super().combine(draws)
@@ -223,6 +223,21 @@ class Bernoulli(Categorical):
 
     def drop_in(self, prediction: ClassPrediction) -> Tensor:
         return prediction.log_probs[:, 1] - prediction.log_probs[:, 0]
+
+
+class PixelBernoulli(Bernoulli):
+    """A map for each label. Masks of another size are resized to the output's."""
+
+    def resized(self, masks: Tensor, size: torch.Size) -> Tensor:
+        if masks.ndim == len(size) + 2 and masks.shape[2:] != size:
+            return F.interpolate(masks.float(), size, mode="nearest-exact")
+        return masks
+
+    def labels(self, targets: Tensor, like: Tensor) -> Tensor:
+        return super().labels(self.resized(targets, like.shape[3:]), like)
+
+    def loss(self, outputs: Tensor, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
+        return super().loss(outputs, self.resized(targets, outputs.shape[2:]))
 
 
 class SingleBernoulli(Bernoulli):

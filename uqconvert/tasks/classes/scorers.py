@@ -178,7 +178,7 @@ class ClassScorer(Scorer[ClassPrediction]):
     def columns(self, prediction: ClassPrediction, names: Names) -> dict[str, list[Any]]:
         labels, found = prediction.label.tolist(), prediction.prediction_set
         return {
-            "class": [_name_of(label, names) for label in labels],
+            "class": [name_of(label, names) for label in labels],
             "label": labels,
             **{
                 name: values.tolist()
@@ -194,7 +194,7 @@ class ClassScorer(Scorer[ClassPrediction]):
         given, suggested, losses = self._given_and_suggested(prediction, targets)
         scores, worst = losses.max(1, keepdim=True)
         given_names, suggested_names = (
-            [_name_of(label, names) for label in each.gather(1, worst)[:, 0].clamp_min(0).tolist()]
+            [name_of(label, names) for label in each.gather(1, worst)[:, 0].clamp_min(0).tolist()]
             for each in (given, suggested)
         )
         where = {"position": worst[:, 0].tolist()} if prediction.label.ndim > 1 else {}
@@ -214,7 +214,7 @@ class ClassScorer(Scorer[ClassPrediction]):
 class LabelScorer(ClassScorer):
     """A set says of each label whether it may be absent, and whether it may be present."""
 
-    confidences = (JOINT, "top-probability", "mutual-information")
+    confidences: ClassVar[tuple[str, ...]] = (JOINT, "top-probability", "mutual-information")
 
     def true_labels(self, prediction: ClassPrediction, targets: Tensor) -> TrueLabels:
         true = self.likelihood.labels(targets, prediction.log_probs) == 1
@@ -249,14 +249,11 @@ class PixelScorer(ClassScorer):
     likelihood: PixelCategorical
 
     def confidence(self, name: str, prediction: ClassPrediction) -> Tensor:
-        return (
-            (prediction.confidence if name == "top-probability" else -prediction.epistemic).flatten(1).mean(1)
-        )
+        return mean_confidence(name, prediction)
 
     def measure(self, prediction: ClassPrediction, targets: Tensor | None) -> PixelMeasures:
         pixels, areas = super().measure(prediction, targets), None
         kept = pixel_sample(len(pixels.entropy), PIXELS_KEPT_PER_IMAGE * len(prediction.label))
-        maps = (1 - prediction.confidence, prediction.entropy, prediction.epistemic, prediction.energy)
         if targets is not None:
             labels, classes = (
                 self.likelihood.labels(targets, prediction.log_probs),
@@ -265,8 +262,7 @@ class PixelScorer(ClassScorer):
             areas = torch.stack(
                 [_areas(*pair, classes) for pair in zip(labels, prediction.label, strict=True)]
             )
-        means = torch.stack([each.flatten(1).mean(1) for each in maps], 1)
-        return PixelMeasures(**vars(pixels.rows(kept)), image_means=means, areas=areas)
+        return PixelMeasures(**vars(pixels.rows(kept)), image_means=image_means(prediction), areas=areas)
 
     def subsample(self, draws: Iterable[Draws], targets: Tensor) -> LabelledDraws:
         chunks = []
@@ -293,9 +289,18 @@ class PixelScorer(ClassScorer):
         worst = pairs.argmax(1).tolist()
         return {
             "score": (losses.sum(1) / (given != IGNORED).sum(1).clamp_min(1)).tolist(),
-            "given": [_name_of(pair // classes, names) for pair in worst],
-            "suggested": [_name_of(pair % classes, names) for pair in worst],
+            "given": [name_of(pair // classes, names) for pair in worst],
+            "suggested": [name_of(pair % classes, names) for pair in worst],
         }
+
+
+def mean_confidence(name: str, maps: ClassPrediction) -> Tensor:
+    return (maps.confidence if name == "top-probability" else -maps.epistemic).flatten(1).mean(1)
+
+
+def image_means(maps: ClassPrediction) -> Tensor:
+    scores = (1 - maps.confidence, maps.entropy, maps.epistemic, maps.energy)
+    return torch.stack([each.flatten(1).mean(1) for each in scores], 1)
 
 
 def _areas(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
@@ -306,9 +311,9 @@ def _areas(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
     )
 
 
-def _name_of(index: int, names: Names) -> str:
+def name_of(index: int, names: Names) -> str:
     return names[index] if names else str(index)
 
 
 def _names_where(chosen: Tensor, names: Names) -> list[list[str]]:
-    return [[_name_of(index, names) for index in row.nonzero()[:, 0].tolist()] for row in chosen]
+    return [[name_of(index, names) for index in row.nonzero()[:, 0].tolist()] for row in chosen]

@@ -1,19 +1,30 @@
 """The four tasks with classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
+import torch
 from torch import Tensor
 
-from uqconvert.data.targets import BinaryLabels, ClassIndices, LabelSets, Masks, TargetReader
+from uqconvert.data.base import Data
+from uqconvert.data.preprocessing import Preprocessing
+from uqconvert.data.targets import BinaryLabels, ClassIndices, LabelSets, Masks, MaskStacks, TargetReader
 from uqconvert.errors import UQError
 from uqconvert.options import check_range, option
 from uqconvert.tasks.base import Task
-from uqconvert.tasks.classes.likelihoods import Bernoulli, Categorical, PixelCategorical, SingleBernoulli
+from uqconvert.tasks.classes.likelihoods import (
+    Bernoulli,
+    Categorical,
+    PixelBernoulli,
+    PixelCategorical,
+    SingleBernoulli,
+)
+from uqconvert.tasks.classes.pixel_labels import PixelLabelScorer
 from uqconvert.tasks.classes.scorers import ClassScorer, LabelScorer, PixelScorer
 from uqconvert.tasks.classes.temperature import fit_temperature
 from uqconvert.tasks.prediction import LabelledDraws
+from uqconvert.tasks.scaling import SCALING_HELP, Scaling, choose_scaling, table_to_scale
 
 IGNORE_HELP = "The label of what has none. Default: 255 for pixels, -100 for tokens."
 
@@ -46,7 +57,7 @@ class ClassTask(Task):
         if output.ndim == 3:
             fitting = "'tokens' for [batch, tokens, classes], 'segmentation' if axis 1 holds the classes, or 'regression'"
         elif output.ndim > 2:
-            fitting = "'segmentation', if axis 1 holds the classes, or 'regression'"
+            fitting = "'segmentation' if each pixel has one class, 'multilabel' if the classes may overlap, or 'regression'"
         elif output.ndim == 1 or output.shape[1] == 1:
             fitting = "'binary' or 'regression'"
         else:
@@ -59,7 +70,32 @@ class ClassTask(Task):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classification(ClassTask):
+class RowClassTask(ClassTask):
+    """One whose inputs may be the rows of a table."""
+
+    scaling: Literal["auto", "standard", "none"] = option("auto", SCALING_HELP)
+    scaling_settled: bool = False
+
+    def with_scaling(
+        self, preprocessing: Preprocessing | None, data: Data, network: Callable[[Tensor], Tensor]
+    ) -> tuple[Self, Preprocessing | None]:
+        table = None if self.scaling_settled else table_to_scale(self.scaling, preprocessing, data)
+        if table is None:
+            return self, preprocessing
+
+        def predicted_and_true(scaling: Scaling, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+            probs = self.likelihood.logits(network(scaling.table.standardise(x))[None])[0].softmax(1)
+            labels = self.likelihood.labels(y.argmax(1) if y.shape == probs.shape else y.round(), probs)
+            return probs.flatten(1), torch.zeros_like(probs).scatter(1, labels[:, None], 1).flatten(1)
+
+        chosen = choose_scaling(
+            self.scaling, Scaling(table, (), ()), data, predicted_and_true, scales_targets=False
+        )
+        return replace(self, scaling_settled=True), chosen.table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classification(RowClassTask):
     name = "classification"
 
     @property
@@ -101,27 +137,31 @@ class Segmentation(ClassTask):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Multilabel(ClassTask):
+class Multilabel(RowClassTask):
+    """With `by_pixel` the output has a map for each label, and the maps may overlap."""
+
     name = "multilabel"
+    by_pixel: bool = False
 
     @property
     def likelihood(self) -> Categorical:
-        return Bernoulli(self.name, self.temperature, spread_factor=self.spread_factor)
+        kind = PixelBernoulli if self.by_pixel else Bernoulli
+        return kind(self.name, self.temperature, spread_factor=self.spread_factor)
 
     @property
     def reader(self) -> TargetReader:
-        return LabelSets(self.outputs)
+        return (MaskStacks if self.by_pixel else LabelSets)(self.outputs)
 
     @property
     def scorer(self) -> ClassScorer:
-        return LabelScorer(self.likelihood)
+        return (PixelLabelScorer if self.by_pixel else LabelScorer)(self.likelihood)
 
     def for_output(self, output: Tensor) -> Self:
-        return self._sized(output, output.ndim == 2)
+        return replace(self._sized(output, output.ndim > 1), by_pixel=output.ndim > 2)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Binary(ClassTask):
+class Binary(RowClassTask):
     """One logit."""
 
     name = "binary"

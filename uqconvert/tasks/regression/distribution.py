@@ -28,7 +28,7 @@ def aligned(targets: Tensor, like: Tensor) -> Tensor:
             f"Targets of shape {list(targets.shape)} do not fit outputs of shape {list(like.shape)}.",
             "Give one target for each output.",
         )
-    return targets.reshape(like.shape).to(like)
+    return targets.reshape(like.shape).to(like.dtype).to(like.device)
 
 
 @dataclass(frozen=True)
@@ -148,9 +148,17 @@ class Predictive:
             raise UQError(f"{UNKNOWN_NOISE}, and {wanted} needs it.", HOW_TO_FIT_NOISE)
 
 
-def mean_by_target(batches: Sequence[Tensor]) -> Tensor:
-    """[targets] from batches of [batch, targets, ...]."""
-    return torch.cat([batch.transpose(0, 1).flatten(1) for batch in batches], 1).mean(1)
+def mean_by_target(batches: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
+    """[targets] from batches of [batch, targets, ...], over the places where `targets` are not NaN."""
+    values, true = (
+        torch.cat([batch.transpose(0, 1).flatten(1) for batch in each], 1) for each in (batches, targets)
+    )
+    return mean_where(~true.isnan(), values)
+
+
+def mean_where(known: Tensor, values: Tensor) -> Tensor:
+    """Of each row. Unlike `nanmean`, it does not pass over a value that has gone wrong."""
+    return values.where(known, 0).sum(1) / known.sum(1)
 
 
 def by_target(values: Tensor, like: Tensor) -> Tensor:
@@ -170,9 +178,11 @@ def likeliest_factors(
     Residuals count as at least `floor`, since a perfect fit would leave no noise at all.
     """
 
+    targets = [y for _, y in batches]
+
     def nll(factors: Tensor) -> Tensor:
         return penalty(factors) - mean_by_target(
-            [mixture.scaled(by_target(factors, y)).log_prob(y) for mixture, y in batches]
+            [mixture.scaled(by_target(factors, y)).log_prob(y) for mixture, y in batches], targets
         )
 
     def best_of(candidates: list[Tensor], losses: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -180,9 +190,9 @@ def likeliest_factors(
         return torch.stack(candidates).gather(0, index[None])[0], loss
 
     errors = mean_by_target(
-        [(y - mixture.mean).square() / mixture.aleatoric for mixture, y in batches]
+        [(y - mixture.mean).square() / mixture.aleatoric for mixture, y in batches], targets
     ).sqrt()
-    lowest = floor / mean_by_target([mixture.aleatoric for mixture, _ in batches]).sqrt()
+    lowest = floor / mean_by_target([mixture.aleatoric for mixture, _ in batches], targets).sqrt()
     grid = [(errors * 10**decade).maximum(lowest) for decade in _DECADES] + [current]
     best, loss = best_of(grid, list(map(nll, grid)))
     for halving in range(1, _HALVINGS + 1):

@@ -75,12 +75,13 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         means, parameters = self.split(outputs)
         typical, residuals = self._typical_noise(means), self._in_network_units(targets, means) - means
-        return self.head.noise(parameters).scaled(typical).loss(residuals, typical)
+        known = ~aligned(targets, means).isnan()
+        # A NaN that is only masked afterwards would still reach the gradients.
+        return self.head.noise(parameters).scaled(typical).loss(residuals.where(known, 0), typical) * known
 
     def loss(self, outputs: Tensor, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
-        """Summed over the targets, and averaged over examples and positions."""
-        losses = self._losses(outputs, targets)
-        return batch_mean(losses.sum(), losses.numel() / self.outputs)
+        """Summed over the targets, and averaged over the examples and positions that have them."""
+        return batch_mean(self._losses(outputs, targets).sum(), (~targets.isnan()).sum() / self.outputs)
 
     def total_nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._losses(outputs, targets).sum()
@@ -175,11 +176,14 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         targets = [
             self._in_network_units(y, each.mean) for each, (_, y) in zip(mixtures, batches, strict=True)
         ]
-        centre = by_target(mean_by_target(targets), targets[0])
-        spread = mean_by_target([(y - centre).square() for y in targets]).sqrt()
+        centre = by_target(mean_by_target(targets, targets), targets[0])
+        spread = mean_by_target([(y - centre).square() for y in targets], targets).sqrt()
         current = spread.new_tensor(self.noise_factor or (1.0,) * self.outputs)
         floor = _LEAST_NOISE * spread.where(spread > 0, 1.0)
-        weight = min(_PRIOR_EXAMPLES / sum(y[:, 0].numel() for y in targets), 0.25) * cautious
+        weight = (
+            min(_PRIOR_EXAMPLES / max(sum(int((~y[:, 0].isnan()).sum()) for y in targets), 1), 0.25)
+            * cautious
+        )
 
         def penalty(factors: Tensor) -> Tensor:
             # A noise that is known may be exceeded freely, but nothing pushes it up.
@@ -189,7 +193,7 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         if not factors.isfinite().all():
             raise UQError(
                 "The noise cannot be fitted, since the predictions or the targets are not finite.",
-                "Look for NaN or huge values in the data.",
+                "Look for huge values in the data, or a target that is missing everywhere.",
             )
         return tuple(factors.tolist())
 

@@ -12,12 +12,10 @@ from uqconvert.data.targets import Names
 from uqconvert.tasks.base import Scorer
 from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, mean, pixel_sample
 from uqconvert.tasks.prediction import Draws, LabelledDraws, RegressionPrediction, present
-from uqconvert.tasks.regression.distribution import (
-    aligned,
-)
+from uqconvert.tasks.regression.distribution import aligned, mean_where
 from uqconvert.tasks.regression.likelihood import RegressionLikelihood
 
-_INTERVAL_LEVEL = 0.95
+_INTERVAL_LEVEL, _SPARSEST = 0.95, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +56,12 @@ class RegressionScorer(Scorer[RegressionPrediction]):
             low, high = prediction.interval(_INTERVAL_LEVEL)
             figures["nll"] = -prediction.distribution.log_prob(targets)
             figures["coverage"], figures["width"] = ((low <= targets) & (targets <= high)).float(), high - low
-        means = {name: values.reshape(len(values), -1).mean(1) for name, values in figures.items()}
-        return RegressionMeasures(example=torch.arange(len(prediction.mean)), **means)
+        known = torch.ones_like(prediction.mean, dtype=torch.bool) if targets is None else ~targets.isnan()
+        known = known.reshape(len(known), -1)
+        means = {name: mean_where(known, values.reshape(len(values), -1)) for name, values in figures.items()}
+        return RegressionMeasures(example=torch.arange(len(known), device=known.device), **means).rows(
+            known.any(1)
+        )
 
     def uncertainty(self, prediction: RegressionPrediction) -> Tensor:
         shares = prediction.epistemic.reshape(prediction.mean.shape[0], self.likelihood.outputs, -1).mean(2)
@@ -71,13 +73,12 @@ class RegressionScorer(Scorer[RegressionPrediction]):
 
     def wrong(self, prediction: RegressionPrediction, targets: Tensor, tolerance: float | None) -> Tensor:
         """Whether any of its targets is further off than `tolerance`."""
-        errors = (aligned(targets, prediction.mean) - prediction.mean).abs()
+        errors = _errors(prediction, targets)
         return ~(errors.reshape(len(errors), -1).amax(1) <= (tolerance or 0))
 
     def nonconformity(self, prediction: RegressionPrediction, targets: Tensor) -> Tensor:
-        scores = (
-            (aligned(targets, prediction.mean) - prediction.mean).abs() / prediction.variance.sqrt()
-        ).flatten(0)
+        known = ~aligned(targets, prediction.mean).isnan()
+        scores = (_errors(prediction, targets) / prediction.variance.sqrt())[known]
         return scores[pixel_sample(len(scores), max(len(targets), 1) * PIXELS_KEPT_PER_IMAGE)]
 
     def prediction_set(
@@ -90,9 +91,11 @@ class RegressionScorer(Scorer[RegressionPrediction]):
     def subsample(self, draws: Iterable[Draws], targets: Tensor) -> LabelledDraws:
         chunks = list(draws)
         means = self.likelihood.split(chunks[0].outputs[0])[0]
-        kept = pixel_sample(math.prod(means.shape[2:]))
-        if len(kept) == math.prod(means.shape[2:]):
+        if math.prod(means.shape[2:]) <= PIXELS_KEPT_PER_IMAGE:
             return LabelledDraws(chunks, targets)
+        # The fewer of the places have a target, the more are kept.
+        share = (~targets.isnan()).float().mean().clamp_min(_SPARSEST).item()
+        kept = pixel_sample(math.prod(means.shape[2:]), round(PIXELS_KEPT_PER_IMAGE / share))
         chunks = [chunk.replaced_by(chunk.sampled().flatten(3)[..., kept]) for chunk in chunks]
         return LabelledDraws(chunks, aligned(targets, means).flatten(2)[..., kept])
 
@@ -114,9 +117,16 @@ class RegressionScorer(Scorer[RegressionPrediction]):
             each.reshape(len(each), -1)
             for each in (aligned(targets, prediction.mean), prediction.mean, prediction.variance)
         )
-        scores, worst = ((given - mean).abs() / (variance.sqrt() if self.likelihood.noise_known else 1)).max(
-            1, True
-        )
+        scores, worst = (
+            _errors(prediction, targets).reshape(given.shape)
+            / (variance.sqrt() if self.likelihood.noise_known else 1)
+        ).max(1, True)
         columns = {"score": scores, **({"position": worst} if given.shape[1] > 1 else {})}
         columns |= {"given": given.gather(1, worst), "suggested": mean.gather(1, worst)}
         return {name: values[:, 0].tolist() for name, values in columns.items()}
+
+
+def _errors(prediction: RegressionPrediction, targets: Tensor) -> Tensor:
+    """Zero where a map has no target."""
+    targets = aligned(targets, prediction.mean)
+    return (targets - prediction.mean).abs().where(~targets.isnan(), 0)

@@ -8,18 +8,18 @@ from typing import Literal, Self
 from torch import Tensor
 
 from uqconvert.data.base import Data
-from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
+from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.data.targets import Numbers, TargetReader
 from uqconvert.errors import UQError
 from uqconvert.messages import note, warn
 from uqconvert.options import check_range, option
 from uqconvert.tasks.base import Task, TrainingSummary, WiderHead
 from uqconvert.tasks.prediction import LabelledDraws
-from uqconvert.tasks.regression.distribution import HOW_TO_FIT_NOISE, UNKNOWN_NOISE
+from uqconvert.tasks.regression.distribution import HOW_TO_FIT_NOISE, UNKNOWN_NOISE, aligned
 from uqconvert.tasks.regression.heads import WiderLayer, head_named
 from uqconvert.tasks.regression.likelihood import RegressionLikelihood
-from uqconvert.tasks.regression.scaling import Scaling, choose_scaling, table_for
 from uqconvert.tasks.regression.scorer import RegressionScorer
+from uqconvert.tasks.scaling import SCALING_HELP, Scaling, choose_scaling, table_to_scale
 
 _DEFAULT_COMPONENTS = 3
 _EPOCHS_FOR_A_NEW_HEAD = 10
@@ -46,9 +46,7 @@ class Regression(Task):
         "none", "Add outputs that learn the noise for each input, in place of one tau."
     )
     components: int = option(_DEFAULT_COMPONENTS, "The Gaussians in a mixture head.", at_least=2, at_most=64)
-    scaling: Literal["auto", "standard", "none"] = option(
-        "auto", "Whether to standardise a table's inputs and targets. auto keeps what the network fits best."
-    )
+    scaling: Literal["auto", "standard", "none"] = option("auto", SCALING_HELP)
     target_mean: tuple[float, ...] = option((), "What was subtracted from each target to train the source.")
     target_std: tuple[float, ...] = option((), "What each target was divided by to train the source.")
 
@@ -138,16 +136,17 @@ class Regression(Task):
     def with_scaling(
         self, preprocessing: Preprocessing | None, data: Data, network: Callable[[Tensor], Tensor]
     ) -> tuple[Self, Preprocessing | None]:
-        is_table = isinstance(preprocessing, TablePreprocessing)
-        if self.scaling_settled or not (self.scaling == "standard" or (self.scaling == "auto" and is_table)):
+        table = None if self.scaling_settled else table_to_scale(self.scaling, preprocessing, data)
+        if table is None:
             return replace(self, scaling_settled=self.scaling_settled or data.labelled), preprocessing
-        if not data.labelled:
-            warn(
-                "Data without targets cannot settle the scaling, so the network gets these rows as they are."
-            )
-            return self, preprocessing
-        given = Scaling(table_for(preprocessing, data), self.target_mean, self.target_std)
-        chosen = choose_scaling(self.scaling, given, data, network)
+
+        def predicted_and_true(scaling: Scaling, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+            outputs = aligned(network(scaling.table.standardise(x)), y)
+            return outputs * y.new_tensor(scaling.std or 1.0) + y.new_tensor(scaling.mean or 0.0), y
+
+        chosen = choose_scaling(
+            self.scaling, Scaling(table, self.target_mean, self.target_std), data, predicted_and_true
+        )
         return replace(
             self, target_mean=chosen.mean, target_std=chosen.std, scaling_settled=True
         ), chosen.table

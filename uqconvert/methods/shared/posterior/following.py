@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from uqconvert.errors import UQError
 from uqconvert.inference.weights import copy_of_state, restore_state
 from uqconvert.method import Handle
+from uqconvert.torch_internals import step_post_hooks
 
 
 class Follower(Handle):
@@ -22,7 +23,7 @@ class Follower(Handle):
                 "The optimizer holds none of the weights that the posterior covers.",
                 "Build it from model.param_groups(lr) or model.parameters().",
             )
-        for hook in list(optimizer._optimizer_step_post_hooks.values()):
+        for hook in step_post_hooks(optimizer):
             if isinstance(earlier := getattr(hook, "__self__", None), Follower) and earlier.state is state:
                 earlier.detach()
         self._stepping = False

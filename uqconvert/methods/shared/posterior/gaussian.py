@@ -36,6 +36,7 @@ from uqconvert.methods.shared.posterior.statistics import (
 from uqconvert.methods.shared.posterior.stored import Samples
 from uqconvert.options import option
 from uqconvert.tasks.prediction import Draws
+from uqconvert.torch_internals import foreach_copy_
 from uqconvert.training.loop import Run
 
 _OWN_STATISTICS = "statistics"
@@ -88,7 +89,7 @@ class GaussianWeights(Variation):
     def start_at(self, weights: Sequence[Tensor]) -> None:
         """Unless it has followed steps before, which it then goes on from."""
         if not self.steps:
-            torch._foreach_copy_(self.mean.all(), list(weights))
+            foreach_copy_(self.mean.all(), list(weights))
 
     def means(self, net: nn.Module) -> Tensors:
         return {name: self.mean[i].to(tensor_at(net, name).dtype) for i, name in enumerate(self.covered)}

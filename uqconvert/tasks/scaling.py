@@ -12,8 +12,8 @@ from uqconvert.data.base import Data
 from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
 from uqconvert.errors import UQError
 from uqconvert.messages import note, warn
-from uqconvert.tasks.regression.distribution import aligned
 
+SCALING_HELP = "Whether to standardise a table's inputs, and a regression's targets. auto keeps what the network fits best."
 _BATCH_SIZE, _ROWS_TRIED = 4096, 4096
 # A network with a constant output explains nothing, give or take this share of the variance.
 _LEAST_EXPLAINED = 0.02
@@ -30,55 +30,81 @@ class Scaling:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def unexplained(self, network: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> float:
-        """The squared error as a share of the variance, averaged over the targets."""
-        outputs = aligned(network(self.table.standardise(x)), y)
-        predicted = outputs * y.new_tensor(self.std or 1.0) + y.new_tensor(self.mean or 0.0)
-        shares = (predicted - y).square().mean(0) / y.new_tensor(_statistics(y)[1]).square()
-        return shares.mean().nan_to_num(math.inf).item()
-
-    def describe(self) -> str:
+    def describe(self, with_targets: bool) -> str:
         inputs, targets = (
             "standardised" if scaled else "raw" for scaled in (self.table.std, self.mean + self.std)
         )
-        return f"{inputs} inputs and {targets} targets"
+        return f"{inputs} inputs" + f" and {targets} targets" * with_targets
 
 
-def choose_scaling(mode: str, given: Scaling, data: Data, network: Callable[[Tensor], Tensor]) -> Scaling:
-    """Whatever `given` already scales, the user has set, and it stays."""
+def table_to_scale(mode: str, preprocessing: Preprocessing | None, data: Data) -> TablePreprocessing | None:
+    if not (mode == "standard" or (mode == "auto" and isinstance(preprocessing, TablePreprocessing))):
+        return None
+    if not data.labelled:
+        warn("Data without targets cannot settle the scaling, so the network gets these rows as they are.")
+        return None
+    return _table_for(preprocessing, data)
+
+
+def choose_scaling(
+    mode: str,
+    given: Scaling,
+    data: Data,
+    predicted_and_true: Callable[[Scaling, Tensor, Tensor], tuple[Tensor, Tensor]],
+    scales_targets: bool = True,
+) -> Scaling:
+    """Whatever `given` already scales, the user has set, and it stays. For classes, the values compared are probabilities."""
     x, y = (torch.cat(parts).cpu() for parts in zip(*data.batches(_BATCH_SIZE), strict=True))
     table = given.table if given.table.std else replace(given.table, **_named_statistics(x))
-    targets = (given.mean, given.std) if given.mean or given.std else _statistics(y)
+    targets = (given.mean, given.std) if given.mean or given.std or not scales_targets else _statistics(y)
     standard = Scaling(table, *targets)
     if mode == "standard":
         return standard
+    if standard == given and not scales_targets:
+        return given
     rows = slice(None, None, math.ceil(len(x) / _ROWS_TRIED))
-    candidates = (given, replace(given, table=table), replace(standard, table=given.table), standard)
-    errors = {each: each.unexplained(network, x[rows], y[rows].float()) for each in candidates}
-    best = _best_fitting(errors, given, standard)
+    candidates = dict.fromkeys(
+        (given, replace(given, table=table), replace(standard, table=given.table), standard)
+    )
+    errors = {
+        each: _unexplained(*predicted_and_true(each, x[rows], y[rows].float()), scales_targets)
+        for each in candidates
+    }
+    best = _best_fitting(errors, given, standard, scales_targets)
     if best != given and len(x) < _FEWEST_ROWS:
         warn(
             f"The scaling was estimated from only {len(x)} rows, which may cost accuracy. Use the table that "
-            "the network was trained on, or give its scaling (--mean, --std, --target-mean, --target-std)."
+            f"the network was trained on, or give its scaling (--mean, --std{', --target-mean, --target-std' * scales_targets})."
         )
     return best
 
 
-def _best_fitting(errors: dict[Scaling, float], given: Scaling, standard: Scaling) -> Scaling:
+def _unexplained(predicted: Tensor, true: Tensor, each_target: bool) -> float:
+    """The squared error as a share of the variance: averaged over the targets, or of all the classes together."""
+    errors = (predicted - true).square().mean(0)
+    if each_target:
+        return (errors / true.new_tensor(_statistics(true)[1]).square()).mean().nan_to_num(math.inf).item()
+    # Examples of one class have no variance, and are compared with a guess.
+    return (errors.sum() / (true.var(0, correction=0).sum().item() or 0.5)).nan_to_num(math.inf).item()
+
+
+def _best_fitting(errors: dict[Scaling, float], given: Scaling, standard: Scaling, targets: bool) -> Scaling:
     best = min(errors, key=lambda each: errors[each])
     if errors[best] > 1 - _LEAST_EXPLAINED:
         note(
-            f"Chose {standard.describe()}: the network fits this table under no scaling, as if it were "
+            f"Chose {standard.describe(targets)}: the network fits this table under no scaling, as if it were "
             "untrained. If it is trained, check the order of the columns, or give its scaling."
         )
         return standard
     if errors[given] < 1 - _LEAST_EXPLAINED and errors[best] > _CLEARLY_BETTER * errors[given]:
         best = given
-    note(f"Chose {best.describe()}, under which the network explains {1 - errors[best]:.0%} of the variance.")
+    note(
+        f"Chose {best.describe(targets)}, under which the network explains {1 - errors[best]:.0%} of the variance."
+    )
     return best
 
 
-def table_for(preprocessing: Preprocessing | None, data: Data) -> TablePreprocessing:
+def _table_for(preprocessing: Preprocessing | None, data: Data) -> TablePreprocessing:
     """Tensors have no column names, so they are numbered."""
     if isinstance(preprocessing, TablePreprocessing):
         return preprocessing

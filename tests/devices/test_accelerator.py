@@ -1,0 +1,165 @@
+"""Every method and task on this machine's GPU, or on the simulated device. They need no network."""
+
+import copy
+import os
+from dataclasses import replace
+
+import networks
+import pytest
+import torch
+from commands import image_folders, run
+from every_task import JOBS
+from method_table import CASES, FIRST_CASE_OF_METHOD, Case, fitted
+from networks import TinyResNet, batch, filled, labelled, mlp, small_cnn, vit
+from torch import nn
+from torch.testing import assert_close
+
+import uqconvert as uq
+from uqconvert.evaluation.scoring import batch_size_for
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.tracing import trace
+from uqconvert.hardware import generator_states, resolve_device
+
+DEVICE = resolve_device(os.environ.get("UQCONVERT_TEST_DEVICE", "auto"))
+pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="no accelerator")
+SHAPE, METHODS = (3, 8, 8), {"source": Case("source"), **FIRST_CASE_OF_METHOD}
+PAIRS = [(method, name) for method, case in METHODS.items() for name, job in JOBS.items() if job.is_for(case)]
+QUICK = {"epochs": 1, "batch_size": 12, "progress": False}
+
+
+def assert_same(actual, expected):
+    assert_close(actual.cpu(), expected.cpu(), atol=0.02 * expected.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize(("method", "name"), PAIRS)
+def test_a_model_that_is_fitted_on_the_device_draws_the_same_on_the_processor(
+    method, name, tmp_path, recwarn
+):
+    job, case = JOBS[name], METHODS[method]
+    net, x = job.net().to(DEVICE), job.inputs()
+    model = uq.convert(net, method, example_input=x, task=job.task, **case.options_for(job.net()))
+    uq.finetune(model, job.data(), device=DEVICE, **QUICK)
+    tolerance = {"tolerance": 0.5} if model.task.scorer.needs_tolerance else {}
+    uq.calibrate(model, job.data(40, seed=3), max_error=0.9, **tolerance)
+    assert model.device == model.predict(x).aleatoric.device == DEVICE
+    assert uq.evaluate(model, job.data(8))["model"]["nll"] is not None
+    uq.save(model, tmp_path / "model.safetensors")
+    loaded = uq.load(tmp_path / "model.safetensors", base=job.make())
+    assert_same(model.sample(x), loaded.sample(x))
+    assert loaded.predict(x).is_ood is not None
+    assert not [each for each in recwarn if "not guaranteed" in str(each.message)]
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "resnet" in case.networks])
+def test_a_model_from_the_processor_draws_the_same_on_the_device(name):
+    model, x = fitted(CASES[name], filled(TinyResNet()), SHAPE), batch(SHAPE)
+    moved = copy.deepcopy(model).to(DEVICE)
+    assert_same(moved.sample(x, seed=3), model.sample(x, seed=3))
+    assert (moved.source_net() is None) == (model.source_net() is None)
+    assert_close(moved.half().predict(x).probs.cpu(), model.predict(x).probs, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["abnn", "mc-dropout", "moments", "lora-ensemble"])
+def test_a_transformer_is_fine_tuned_on_the_device_and_comes_back(method):
+    net = filled(vit())
+    model = uq.finetune(uq.convert(net, method), labelled(net, (3, 32, 32), 24), device=DEVICE, **QUICK)
+    assert model.device.type == "cpu" and model.has_spread()
+
+
+@pytest.mark.parametrize("options", [{"head": "quantile"}, {"head": "mixture"}, {"scaling": "standard"}])
+def test_the_options_of_regression(options):
+    job = JOBS["regression"]
+    model = uq.convert(job.net().to(DEVICE), "mc-dropout", task="regression", **options)
+    uq.calibrate(uq.finetune(model, job.data(), device=DEVICE, **QUICK), job.data(seed=3))
+    prediction, (x, y) = model.predict(job.inputs(48, 2)), job.data()
+    low, high = prediction.interval(0.9)
+    assert (low < high).all() and prediction.distribution.log_prob(y).isfinite().all()
+    assert_same(low, model.cpu().predict(x).interval(0.9)[0])
+
+
+def test_many_draws_and_noise_for_each_input_are_the_same():
+    model, x = uq.convert(filled(mlp()), "mc-dropout", p=0.3), batch((6,))
+    moved = copy.deepcopy(model).to(DEVICE)
+    for settings in ({"samples": 200}, {"per_input": True}):
+        assert_same(moved.sample(x, **settings), model.sample(x, **settings))
+
+
+def test_the_source_of_a_file_without_its_checksum_is_kept():
+    net = filled(TinyResNet())
+    model = uq.convert(net, "mc-dropout", example_input=batch(SHAPE))
+    model.origin = replace(model.origin, weights=None)
+    assert "source" in uq.evaluate(model.to(DEVICE), labelled(net, SHAPE))
+
+
+def test_random_numbers_from_the_devices_generator_are_not_frozen():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.randn(6, device=DEVICE)
+
+    before = generator_states(DEVICE)
+    traced = trace(nn.Sequential(Noisy(), nn.Linear(6, 2)).to(DEVICE), Inputs.of(batch((6,)).to(DEVICE)))
+    assert "random numbers" in traced.opaque["0"]
+    assert all(map(torch.equal, before, generator_states(DEVICE)))
+
+
+def test_scoring_takes_larger_batches():
+    model = uq.convert(filled(small_cnn()), "source", preprocessing={"input_size": 224})
+    assert (batch_size_for(model), batch_size_for(model.to(DEVICE))) == (8, 64)
+
+
+def test_metrics_take_tensors_from_the_device():
+    probs, labels = batch((4,), 50).softmax(1), torch.arange(50) % 4
+    for name in uq.metrics.__all__:
+        of_classes = name in ("accuracy", "brier", "ece", "nll")
+        arguments = (probs, labels) if of_classes else (probs[:, 0], labels == 0)
+        metric = getattr(uq.metrics, name)
+        assert_close(metric(*(each.to(DEVICE) for each in arguments)), metric(*arguments))
+
+
+def test_the_commands(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(filled(small_cnn()).state_dict(), "net.pt")
+    image_folders(tmp_path / "data", count=12, side=8)
+    arch, file = ("--arch", f"{networks.__file__}:small_cnn"), "net.abnn.safetensors"
+    for command in (
+        ("abnn", "net.pt", "--input-size", 8, "--finetune", 1),
+        ("calibrate", "net.pt", "--input-size", 8, "--val", "data", "--views", "--mean-draws", 3),
+        ("calibrate", file, "--val", "data", "--train", "data"),
+        ("predict", file, "data"),
+        ("evaluate", file, "--data", "data", "--ood", "data/a", "--report", "report.html"),
+        ("drift", file, "data"),
+        *(("rank", file, "data", "--by", by) for by in ("label-error", "uncertain")),
+        (
+            "compare",
+            "net.pt",
+            "--input-size",
+            8,
+            "--data",
+            "data",
+            "--val",
+            "data",
+            "--methods",
+            "laplace,swag",
+        ),
+    ):
+        status, _, errors = run(capsys, *command, *arch, "--device", DEVICE)
+        assert not status, errors
+
+
+def test_an_export_matches_the_device(tmp_path):
+    model, x = uq.convert(filled(mlp()).to(DEVICE), "mc-dropout", p=0.3), batch((6,))
+    uq.export(model, tmp_path / "model.pt2", samples=3)
+    assert_same(torch.export.load(tmp_path / "model.pt2").module()(x)["probs"], model.predict(x, 3).probs)
+
+
+@pytest.mark.skipif(DEVICE.type == "sim", reason="it has no generators but its global one")
+def test_a_file_that_was_calibrated_with_the_devices_generator_keeps_its_draws():
+    net = filled(mlp())
+    model = uq.calibrate(uq.convert(net, "mc-dropout", p=0.3), labelled(net, (6,))).to(DEVICE)
+    portable, calibration = model.sample(x := batch((6,))), model.calibration
+    model.update(
+        calibration=replace(calibration, thresholds=replace(calibration.thresholds, device=DEVICE.type))
+    )
+    assert not torch.allclose(model.sample(x), portable)
+    with pytest.warns(uq.UQWarning, match="not guaranteed"):
+        model.cpu().predict(x)

@@ -1,0 +1,129 @@
+"""Translate one of transformers' image processors into our preprocessing, by running it.
+
+Their settings mean different things from one class to the next, so they only suggest candidates.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from uqconvert.data.preprocessing import ImagePreprocessing
+from uqconvert.errors import UQError, brief
+from uqconvert.libraries.transformers_models import library
+from uqconvert.messages import warn
+
+# In a network's data config: why its processor could not be translated.
+MISMATCH = "mismatch"
+_PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+_USUAL_CROP = 224 / 256
+# The mean error that is allowed, for pixels from 0 to 1: rounding, and a crop that starts one pixel off.
+_ROUNDING, _ONE_PIXEL = 0.004, 3.5
+
+
+def reads_images(net: nn.Module) -> bool:
+    return getattr(net, "main_input_name", None) == "pixel_values"
+
+
+def is_processor(value: Any) -> bool:
+    return type(value).__module__.startswith("transformers.") and callable(value)
+
+
+def own_data_config(source: str, net: Any, **where: Any) -> dict[str, Any]:
+    """From the processor that is kept beside the model at `source`."""
+    try:
+        if not source:
+            raise OSError("it was not loaded from a folder or the hub")
+        processor = library().AutoImageProcessor.from_pretrained(source, trust_remote_code=False, **where)
+    except (OSError, ValueError) as error:
+        warn(
+            f"The image processor of this {type(net).__name__} was not found ({brief(error, 80)}), so its preprocessing is unknown. "
+            "Unless you give the mean and std, pixels go from 0 to 1. Pass --mean and --std, or the processor as preprocessing=."
+        )
+        return {}
+    return data_config_of(processor, net)
+
+
+def data_config_of(processor: Any, net: nn.Module) -> dict[str, Any]:
+    """The settings under which we give what `processor` does. If there are none, it has no input size, and says why."""
+    processor = getattr(processor, "image_processor", processor)
+    channels, name = getattr(getattr(net, "config", None), "num_channels", 3), type(processor).__name__
+
+    def run(picture: np.ndarray) -> Tensor:
+        return processor([picture], return_tensors="pt", input_data_format="channels_last")["pixel_values"][
+            0
+        ].float()
+
+    try:
+        colours, wide = _colours(run, channels), _picture(360, 480, channels)
+        # A processor that keeps the proportions gives no fixed size, so its squares are matched.
+        picture = (
+            wide
+            if run(wide).shape == run(wide.transpose(1, 0, 2).copy()).shape
+            else _picture(400, 400, channels)
+        )
+        expected = run(picture)
+        candidates = [colours | each for each in _geometries(processor.to_dict(), tuple(expected.shape))]
+        errors = [_error(ImagePreprocessing(**each), picture, expected) for each in candidates]
+    except (UQError, ValueError, TypeError, KeyError, IndexError, RuntimeError) as error:
+        return {"input_size": None, MISMATCH: f"{name} cannot be translated: {brief(error)}."}
+    if min(errors) > _ROUNDING + _ONE_PIXEL / min(expected.shape[1:]):
+        return colours | {
+            "input_size": None,
+            MISMATCH: f"{name} resizes, pads or crops in a way that uqconvert cannot.",
+        }
+    return candidates[errors.index(min(errors))]
+
+
+def _colours(run: Callable[[np.ndarray], Tensor], channels: int) -> dict[str, Any]:
+    """From what it makes of black, and of each channel alone."""
+
+    def centre(colour: np.ndarray) -> Tensor:
+        output = run(np.full((64, 64, channels), colour, np.uint8))
+        return output[:, output.shape[1] // 2, output.shape[2] // 2].double()
+
+    black = centre(np.zeros(channels))
+    gains, order = torch.stack([centre(255 * each) - black for each in np.eye(channels)]).max(0)
+    return {
+        "mean": tuple(float(f"{value:.6g}") + 0.0 for value in (-black / gains).tolist()),
+        "std": tuple(float(f"{value:.6g}") for value in gains.reciprocal().tolist()),
+        "channel_order": "bgr" if order.tolist() == [2, 1, 0] else "rgb",
+    }
+
+
+def _picture(height: int, width: int, channels: int) -> np.ndarray:
+    """Smooth waves, which another crop moves and another filter hardly changes."""
+    rows, columns, bands = np.ogrid[0 : 1 : height * 1j, 0 : 1 : width * 1j, :channels]
+    return (127.5 + 60 * np.sin(13 * columns + 2 * bands) + 60 * np.cos(11 * rows - bands)).astype(np.uint8)
+
+
+def _geometries(settings: dict[str, Any], size: tuple[int, ...]) -> Iterator[dict[str, Any]]:
+    given = settings.get("size") or {}
+    resized = given.get("shortest_edge") or given.get("height") or size[1]
+    shares = [
+        a * b
+        for a, b in product((1.0, size[1] / resized), (1.0, settings.get("crop_pct") or 1.0, _USUAL_CROP))
+    ]
+    # The side is the size over the share, rounded down, which may fall just short of a whole number.
+    shares += [share * (1 - 1e-9) for share in shares if share != 1]
+    resample = settings.get("resample")
+    for share, mode in product(dict.fromkeys(shares), ("squash", "center")):
+        if 0.1 <= share <= 2:
+            interpolation = (
+                _PILLOW_FILTERS[resample]
+                if isinstance(resample, int)
+                else str(getattr(resample, "value", "bilinear"))
+            )
+            yield {
+                "input_size": size,
+                "crop_pct": share,
+                "crop_mode": mode,
+                "interpolation": interpolation.removesuffix("-exact"),
+            }
+
+
+def _error(ours: ImagePreprocessing, picture: np.ndarray, expected: Tensor) -> float:
+    return ((ours(picture) - expected) * torch.tensor(ours.std)[:, None, None]).abs().mean().item()

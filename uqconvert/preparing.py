@@ -1,0 +1,107 @@
+"""Settle what a source's inputs look like: its preprocessing, and an example to survey it on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from uqconvert.architectures import data_config, describe_network, stated_data_config
+from uqconvert.checkpoints.image_processors import (
+    MISMATCH,
+    data_config_of,
+    is_processor,
+    own_data_config,
+    reads_images,
+)
+from uqconvert.data.preprocessing import (
+    ImagePreprocessing,
+    Preprocessing,
+    TablePreprocessing,
+    resolve_preprocessing,
+)
+from uqconvert.errors import UQError
+from uqconvert.graph.examples import guess_example, runs, whole_if_graph
+from uqconvert.graph.inputs import Inputs
+from uqconvert.graph.rewriting import first_weight
+from uqconvert.inference.mismatch import on_device
+from uqconvert.libraries import torchvision_models
+from uqconvert.messages import warn
+from uqconvert.tokenizing import text_preprocessing
+
+_OWN_TRANSFORM = "Give --input-size and --crop-pct for the nearest transform, or preprocess the images yourself and pass tensors."
+
+
+def example_and_preprocessing(
+    source: nn.Module,
+    net: nn.Module,
+    example_input: Any,
+    given: Any,
+    tokenizer: Any,
+    text: str | Sequence[str],
+) -> tuple[Inputs, Preprocessing | None]:
+    """`net` is the working copy of `source`."""
+    example = (
+        None
+        if example_input is None
+        else Inputs.of(example_input).map(lambda tensor: tensor.detach().clone())
+    )
+    if is_processor(given):
+        defaults, given = data_config_of(given, source), None
+    else:
+        given = text_preprocessing(net, tokenizer, text, given, example_input)
+        defaults = _image_defaults(source, given, local=example is not None)
+    if MISMATCH in defaults and not _sets(given, "input_size"):
+        if example is None:
+            raise UQError(defaults[MISMATCH], _OWN_TRANSFORM)
+        warn(f"{defaults[MISMATCH]} So this model has no preprocessing. {_OWN_TRANSFORM}")
+        given, defaults = None, {}
+    tensors = [] if example is None else example.tensors()
+    shape = tuple(tensors[0].shape[1:]) if len(tensors) == 1 and tensors[0].is_floating_point() else ()
+    resolved = resolve_preprocessing(given, defaults, shape=shape)
+    if (
+        isinstance(resolved, ImagePreprocessing)
+        and not stated_data_config(source)
+        and not _sets(given, "crop_pct")
+    ):
+        _say_which_weights(source)
+    if example is not None:
+        return whole_if_graph(net, on_device(example, first_weight(net))), resolved
+    example = guess_example(net) if resolved is None else on_device(resolved.example(), first_weight(net))
+    if isinstance(resolved, TablePreprocessing):
+        _check_columns(net, example, resolved)
+    return example, resolved
+
+
+def _sets(given: Any, name: str) -> bool:
+    return isinstance(given, Preprocessing) or (isinstance(given, Mapping) and given.get(name) is not None)
+
+
+def _image_defaults(source: nn.Module, given: Any, local: bool) -> dict[str, Any]:
+    """A transformers model does not carry its processor, so that is looked for where the model came from."""
+    defaults, config = data_config(source) or {}, getattr(source, "config", None)
+    if (
+        not reads_images(source)
+        or stated_data_config(source) is not None
+        or (_sets(given, "mean") and _sets(given, "std"))
+    ):
+        return defaults
+    where = {"local_files_only": local, "revision": getattr(config, "_commit_hash", None)}
+    return defaults | own_data_config(getattr(config, "name_or_path", ""), source, **where)
+
+
+def _say_which_weights(source: nn.Module) -> None:
+    if not type(source).__module__.startswith("torchvision."):
+        return
+    architecture = describe_network(source)
+    if architecture.library == "torchvision" and (
+        assumed := torchvision_models.assumption(architecture.name)
+    ):
+        warn(f"{assumed} Set what differs with --crop-pct and the like, or in preprocessing=.")
+
+
+@torch.no_grad()
+def _check_columns(net: nn.Module, example: Inputs, table: TablePreprocessing) -> None:
+    first = next((layer for layer in net.modules() if isinstance(layer, nn.Linear)), None)
+    if first is not None and first.in_features != len(table.columns) and not runs(lambda: example.call(net)):
+        raise table.wrong_count(first.in_features)
