@@ -1,6 +1,9 @@
+import csv
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -138,3 +141,31 @@ def test_bad_input_gets_one_message_and_status_2(capsys, fault):
         and FAULTS[fault][1] in err.partition("Error: ")[2]
     )
     assert not list(Path().glob("*.safetensors*")) and Path("test_resnet.pt").read_bytes() == source
+
+
+def test_csv_names_each_file_and_a_full_disk_is_one_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    uq.save(
+        uq.convert(timm.create_model("test_resnet"), "source", preprocessing={"input_size": 16}),
+        "m.safetensors",
+    )
+    plain = [
+        "9.41\u202fAM.png",
+        "\u5199\u3000\u200d1.png",
+        "a\xa0b.png",
+        'two\n"lines", too.png',
+        "tab\t.png",
+    ]
+    for name in (*plain, "=1+1.png", "-2.png"):
+        Image.new("RGB", (16, 16)).save(name)
+    names = [
+        row["input"]
+        for row in csv.DictReader(io.StringIO(run(capsys, "predict", "m.safetensors", ".", "--csv")[1]))
+    ]
+    assert set(names) == {*plain, "./=1+1.png", "./-2.png"}
+    for form in ([], ["--csv"], ["--json"]) if Path("/dev/full").exists() else ():
+        with Path("/dev/full").open("w") as full, redirect_stdout(full):
+            status, _, errors = run(capsys, "predict", "m.safetensors", ".", *form)
+        assert status == 1 and errors.splitlines()[-1].startswith(
+            "Error: The output cannot be written: No space"
+        )

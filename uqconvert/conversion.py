@@ -142,11 +142,7 @@ def _converted(
     class_names: Sequence[str] | None,
     num_classes: int | None,
 ) -> UncertainModel:
-    if found.example.whole and (not method.takes_graphs or method.views):
-        raise UQError(
-            f"{'Views need' if method.views else f'{method.name} needs'} inputs that can be cut into examples, and these are a graph's.",
-            "Use another method, such as mc-dropout, batch-ensemble, ensemble or swag.",
-        )
+    _check_takes_graphs(method, found.example.whole)
     found, task, head = _with_head(found, task, num_classes)
     check_ending(found, ending, task)
     names = _class_names(class_names, None if num_classes else known_class_names(source), task)
@@ -156,12 +152,20 @@ def _converted(
     plan = _plan(method, found, head, ending)
     sampler = build_sampler(method, Setup(found.net, plan, task, found.example))
     plan = replace(plan, added_parameters=_count(sampler) - plan.source_parameters)
-    origin = replace(origin, weights=weights_checksum(sampler.source_net()))
     state = State(task, Schema(preprocessing, names), Fit(untrained_head=num_classes is not None))
     model = UncertainModel(sampler, method, plan, origin, state)
     method.prepare(model)
+    model.origin = replace(origin, weights=weights_checksum(sampler.source_net()))
     check_conversion(model, found.example, found.output)
     return model
+
+
+def _check_takes_graphs(method: Method, is_graph: bool) -> None:
+    if is_graph and (not method.takes_graphs or method.views):
+        raise UQError(
+            f"{'Views need' if method.views else f'{method.name} needs'} inputs that can be cut into examples, and these are a graph's.",
+            "Use another method, such as mc-dropout, batch-ensemble, ensemble or swag.",
+        )
 
 
 def build_sampler(method: Method, setup: Setup) -> Sampler:
@@ -176,6 +180,7 @@ def build_sampler(method: Method, setup: Setup) -> Sampler:
 
 def _composed(method: CompositeMethod, composition: Composition, example_input: Any) -> UncertainModel:
     first, parts = composition.parts[0], composition.parts
+    _check_takes_graphs(method, first.origin.probe.whole)
     plan = replace(composition.plan, method=method.name, ending=first.plan.ending)
     if method.shares_views and not method.views and any(part.method.views for part in parts):
         method = replace(method, views=True)

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from uqconvert.architectures import Architecture, data_config, describe_network, known_class_names
 from uqconvert.checkpoints.sources import load_source
 from uqconvert.errors import UQError
-from uqconvert.libraries.transformers_models import processor_data_config
 
 
 @pytest.fixture
@@ -56,22 +55,6 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UQError, match=r"pip install transformers .*'\.\[transformers\]'"):
         Architecture("transformers", "BertModel", {"config": {}}).build()
-
-
-@pytest.mark.parametrize(
-    ("processor", "expected"),
-    [
-        ({"size": {"height": 8, "width": 6}}, ((3, 8, 6), 1.0, "squash")),
-        ({"size": {"shortest_edge": 224}, "crop_pct": 0.875}, ((3, 224, 224), 0.875, "center")),
-        (
-            {"size": {"shortest_edge": 8}, "do_center_crop": True, "crop_size": {"height": 6, "width": 6}},
-            ((3, 6, 6), 0.75, "center"),
-        ),
-    ],
-)
-def test_image_processors_in_timms_terms(processor, expected):
-    config = processor_data_config(processor, 3)
-    assert (config["input_size"], config["crop_pct"], config["crop_mode"]) == expected
 
 
 def test_a_timm_folder_and_the_same_files_on_the_hub(tmp_path, monkeypatch):

@@ -3,10 +3,13 @@ import random
 import numpy as np
 import pytest
 import torch
+from method_table import CASES, Case, fitted
+from networks import TinyResNet, filled, labelled
 from PIL import Image
 from specs import data_spec
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
+import uqconvert as uq
 from uqconvert.data.preprocessing import resolve_preprocessing
 from uqconvert.data.sources import open_data
 from uqconvert.errors import UQError
@@ -157,3 +160,24 @@ def test_targets_take_the_form_of_the_task():
 def test_bad_data_is_explained(data, message):
     with pytest.raises(UQError, match=message):
         list(open_data(data, SPEC).batches(4))
+
+
+@pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
+@pytest.mark.parametrize("method", ["source", "packed", "mimo", "duo"])
+@pytest.mark.parametrize("keys", [("image", "label"), ("signal", "target"), ("x", "labels")])
+def test_a_dicts_one_input_goes_to_the_networks_one_argument(method, keys):
+    net = filled(TinyResNet())
+    model, (x, y) = fitted(CASES.get(method, Case(method)), net, (3, 8, 8)), labelled(net, (3, 8, 8), 12)
+    extra = {} if keys[0] == "x" else {"meta": {"file": "a.nii", "spacing": torch.ones(3)}}
+    items = [dict(zip(keys, pair, strict=True)) | extra for pair in zip(x, y, strict=True)]
+    expected = uq.evaluate(model, (x, y))["model"]["nll"]
+    for data in (
+        items,
+        DataLoader(items, 5),
+        list(DataLoader(items, 5)),
+        dict(zip(keys, (x, y), strict=True)),
+    ):
+        assert uq.evaluate(model, data)["model"]["nll"] == pytest.approx(expected, rel=1e-4)
+    assert torch.equal(model.predict({keys[0]: x}).probs, model.predict(x).probs)
+    with pytest.raises(UQError, match="which of 'left', 'right'"):
+        uq.evaluate(model, {"left": x, "right": x, "label": y})

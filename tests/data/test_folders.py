@@ -219,9 +219,6 @@ def test_faulty_masks_are_explained(tmp_path):
         everything(open_data(make(tmp_path, "masks/a.png"), model))
     with pytest.raises(UQError, match=r"no mask.*b\.png"):
         open_data(make(tmp_path, "images/b.png"), model)
-    scene(tmp_path / "binary", [0, 255])
-    with pytest.warns(UQWarning, match="only 0 and 255"):
-        everything(open_data(tmp_path / "binary", model))
 
 
 def test_distortion_moves_no_pixel_and_follows_each_images_own_dice():

@@ -78,7 +78,8 @@ def test_a_collapsed_head_does_not_drown_the_other_parts():
     data = collapsed(400, 1), collapsed(200, 2), collapsed(400, 3), collapsed(400, 4, shift=0.25)
     detector, state = fitted("auto", *data[:2])
     assert state["head.weight"] < 0.2 * state["late.weight"]
-    assert fitted("auto", observed(400, 1, 32, 20))[1]["head.weight"] == state["late.weight"]
+    whole = fitted("auto", observed(400, 1, 32, 20))[1]
+    assert whole["head.weight"] + whole["neighbours.weight"] == state["late.weight"]
     equal = state | {"head.weight": torch.tensor(1.0), "gen.weight": torch.tensor(1.5)}
     shares = [
         (detector.score(each, data[3]) > detector.score(each, data[2]).quantile(0.95)).float().mean()

@@ -44,6 +44,16 @@ torch.__future__.set_swap_module_params_on_conversion(True)
 _foreach_utils._get_foreach_kernels_supported_devices = lambda: ["cuda"]
 
 
+def _swap(first, second):
+    """torch's own refuses a tensor of which there are views. They keep the old values, as on a real device."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
+
+
+torch.utils.swap_tensors = _swap
+
+
 def _without_mps_kernel():
     default = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
     entries = yaml.load(Path(os.environ.get("NATIVE_FUNCTIONS", default)).read_text(), yaml.CSafeLoader)

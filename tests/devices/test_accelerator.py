@@ -96,8 +96,9 @@ def test_random_numbers_from_the_devices_generator_are_not_frozen():
         def forward(self, x):
             return x + torch.randn(6, device=DEVICE)
 
+    net = nn.Sequential(Noisy(), nn.Linear(6, 2)).to(DEVICE)
     before = generator_states(DEVICE)
-    traced = trace(nn.Sequential(Noisy(), nn.Linear(6, 2)).to(DEVICE), Inputs.of(batch((6,)).to(DEVICE)))
+    traced = trace(net, Inputs.of(batch((6,)).to(DEVICE)))
     assert "random numbers" in traced.opaque["0"]
     assert all(map(torch.equal, before, generator_states(DEVICE)))
 
@@ -138,8 +139,8 @@ def test_the_commands(tmp_path, capsys, monkeypatch):
             "data",
             "--val",
             "data",
-            "--methods",
-            "laplace,swag",
+            "--method",
+            "swag",
         ),
     ):
         status, _, errors = run(capsys, *command, *arch, "--device", DEVICE)

@@ -96,7 +96,8 @@ def test_every_method_fits_saves_and_scores_a_network_that_ends_in_softmax(metho
     sources = [Ended(body, end).eval() for end in (nn.Softmax(1), same)]
     model, reference = (fit(uq.convert(net, method, example_input=x, **options), data) for net in sources)
     uq.save(model, tmp_path / "model.safetensors")
-    loaded = uq.load(tmp_path / "model.safetensors", base=Ended(TinyResNet(), nn.Softmax(1)))
+    bases = [Ended(TinyResNet(), end) for end in (nn.Softmax(1), same)[: 1 + (method == "duo")]]
+    loaded = uq.load(tmp_path / "model.safetensors", base=bases)
     expected = reference.predict(x)
     assert_close(loaded.predict(x).energy, expected.energy, atol=1e-4, rtol=1e-4)
     assert_close(loaded(x), expected.probs, atol=1e-4, rtol=1e-4)

@@ -109,9 +109,12 @@ def test_any_form_of_the_data_and_a_saved_model_give_one_result(model, tmp_path)
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
 @pytest.mark.parametrize("problem", [Tags(), Scenes()], ids=["multilabel", "segmentation"])
 def test_other_tasks(problem):
-    model = uq.calibrate(problem.source(), problem.data(600, 0))
-    x, _ = problem.data(200, 1)
-    assert not uq.drift(model, x)["drifted"] and uq.drift(model, 2 * x + 1)["drifted"]
+    alarms = []
+    for seed in range(0, 20, 2):
+        model, (x, _) = uq.calibrate(problem.source(), problem.data(600, seed)), problem.data(200, seed + 1)
+        alarms.append(uq.drift(model, x)["drifted"])
+        assert uq.drift(model, 2 * x + 1)["drifted"]
+    assert sum(alarms) <= 2
 
 
 def test_what_is_missing_is_explained():

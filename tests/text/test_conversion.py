@@ -185,7 +185,7 @@ def test_a_class_that_names_its_task_sets_it(caplog, net, task):
             lambda: torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None),
             "object detector",
         ),
-        (lambda: network("ViTModel", image_size=32), "encoder with no head"),
+        (lambda: network("Wav2Vec2Model", conv_dim=(8,) * 7), "encoder with no head"),
     ],
 )
 def test_what_is_not_supported_is_named_and_no_setting_gets_past(net, what):

@@ -1,5 +1,6 @@
 """The two ways to change a network: replace a module for good, or its tensors for one pass."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,14 @@ class Wrapper(nn.Module):
             if name == "inner" or name.startswith("_"):
                 raise
             return getattr(self.inner, name)
+
+
+def first_argument(net: nn.Module) -> str | None:
+    """The name of its input, behind any wrappers of ours."""
+    parameters = list(inspect.signature(type(net).forward).parameters.values())[1:2]
+    if parameters and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return parameters[0].name
+    return first_argument(inner) if isinstance(inner := own_modules(net).get("inner"), nn.Module) else None
 
 
 class OwnForward:

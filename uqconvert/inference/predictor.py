@@ -1,7 +1,6 @@
 """Prediction and the training loss, for any sampler. It knows no method."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -19,7 +18,7 @@ from uqconvert.errors import UQError
 from uqconvert.graph.endings import as_the_source_returns
 from uqconvert.graph.inputs import Inputs, with_main_output
 from uqconvert.graph.plan import Plan
-from uqconvert.graph.rewriting import first_weight
+from uqconvert.graph.rewriting import first_argument, first_weight
 from uqconvert.hardware import computing_in, resolve_precision
 from uqconvert.inference.deciding import decided, features_for, finite_rows
 from uqconvert.inference.early_stopping import draws_as_needed
@@ -124,10 +123,8 @@ class Predictor(Stateful[S_co]):
         probe, net = self.origin.probe, self.sampler.feature_net()
         if probe.only_tensor is None or net is None:
             return None
-        first = next(iter(inspect.signature(net.forward).parameters.values()), None)
-        if first is None or first.kind is not first.POSITIONAL_OR_KEYWORD:
-            return None
-        return first.name if probe.args or first.name in probe.kwargs else None
+        name = first_argument(net)
+        return name if probe.args or name in probe.kwargs else None
 
     def mask(self, inputs: Inputs) -> Tensor | None:
         """The positions of the output that count, where some do not."""

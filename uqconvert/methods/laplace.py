@@ -199,6 +199,7 @@ class Laplace(MethodWithoutTraining[LaplaceSampler]):
     """Put a Gaussian over the last layer, from its curvature on the training data. It predicts in one pass."""
 
     name = "laplace"
+    takes_graphs = False
     sets_own_noise = True
     default_start = "head"
     recipe = Recipe(epochs=1, batch_size=32, trains=False)

@@ -40,6 +40,7 @@ class MCBN(MethodWithoutTraining[StoredSampler]):
     """Give each member the BatchNorm statistics of one training batch. A smaller --batch-size is more noise."""
 
     name = "mcbn"
+    takes_graphs = False
     sets_own_noise = True
     recipe = Recipe(epochs=1, trains=False)
 

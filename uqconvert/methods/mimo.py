@@ -113,6 +113,7 @@ class MIMO(Method[Sampler]):
     """Train one network to answer for several inputs at once. It needs a longer fine-tune than the others."""
 
     name = "mimo"
+    takes_graphs = False
     default_start = "all"
     # Every batch of mixed inputs pulls the network away from the source in the same direction.
     recipe = Recipe(lr=0.01, epochs=1, trial_reach=6.0)

@@ -23,11 +23,11 @@ class _Part(NamedTuple):
     share_of_budget: int
 
 
-# Saved files hold these keys. Two parts read the head's input, so each weighs half.
+# Saved files hold these keys.
 _PARTS = {
     "gen": _Part(Gen(), 1.5, 0),
     "entropy": _Part(Entropy(), 1.5, 0),
-    "head": _Part(Mahalanobis(), 0.5, 3),
+    "head": _Part(Mahalanobis(), 1.0, 3),
     "neighbours": _Part(NearestNeighbours(bank=2048), 0.5, 1),
     "late": _Part(Mahalanobis(LATE), 1.0, 1),
     "early": _Part(EarlyFeatures(), 1.25, 1),
@@ -131,6 +131,8 @@ class _PartsFitter:
         if not self.parts:
             check_enough(0)
         state = {f"{part}.weight": torch.tensor(_PARTS[part].weight) for part in self.parts}
+        if "neighbours" in self.parts:  # They read the same feature, so the two share its weight.
+            state["head.weight"] -= state["neighbours.weight"]
         for part, fitter in self.fitters.items():
             state |= _prefixed(part, fitter.state())
         if "head" in self.parts:

@@ -62,6 +62,7 @@ class Duo(CompositeMethod[DuoSampler]):
     """
 
     name = "duo"
+    takes_graphs = False
     shares_views = False
     sets_own_noise = True
     recipe = Recipe(optimizer="adam", lr=1e-3, epochs=0, augment=False, trains=False, trial_reach=1.0)

@@ -62,6 +62,7 @@ class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
     """Sample the exact posterior of the last layer, or with --start all of a small network."""
 
     name = "hmc"
+    takes_graphs = False
     varies_weights = True
     sets_own_noise = True
     default_start = "head"

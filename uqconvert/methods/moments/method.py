@@ -45,6 +45,7 @@ class Moments(DropoutOptions[MomentSampler], CompositeMethod[MomentSampler]):
     """
 
     name = "moments"
+    takes_graphs = False
     sets_own_noise = True
 
     def gather(self, sources: Sequence[Any], convert: Callable[..., UncertainModel]) -> Composition:

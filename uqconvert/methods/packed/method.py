@@ -33,6 +33,7 @@ class Packed(Method[PackedSampler]):
     """
 
     name = "packed"
+    takes_graphs = False
     recipe = Recipe(lr=0.03, epochs=1, distil=0.5, softening=1.0, data_free=True)
 
     members: int = option(4, "The number of members.", at_least=2, at_most=MAX_MEMBERS)
