@@ -144,7 +144,8 @@ def test_bad_input_gets_one_message_and_status_2(capsys, fault):
 
 
 def test_csv_names_each_file_and_a_full_disk_is_one_line(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / "names").mkdir()
+    monkeypatch.chdir(tmp_path / "names")
     uq.save(
         uq.convert(timm.create_model("test_resnet"), "source", preprocessing={"input_size": 16}),
         "m.safetensors",

@@ -24,7 +24,11 @@ def backend():
 
 
 def tokenizer():
-    return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(VOCABULARY)})
+    special = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep")}
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend(), model_input_names=names, **special
+    )
 
 
 def network(name="BertForSequenceClassification", labels=SENTIMENTS, **settings):

@@ -78,7 +78,12 @@ def convert(
         "tokenizer": tokenizer,
         "text": text,
     }
-    convert_part = partial(convert, **common, num_classes=num_classes, seed=seed, **task_options)
+
+    def convert_part(*arguments: Any, **own: Any) -> UncertainModel:
+        part = convert(*arguments, **common | {"num_classes": num_classes, "seed": seed} | task_options | own)
+        _check_takes_graphs(method, part.origin.probe.whole)
+        return part
+
     with seeded_construction(seed):
         if isinstance(method, CompositeMethod) and (composition := method.gather(sources, convert_part)):
             if task not in (None, own := composition.parts[0].task.name):

@@ -4,6 +4,7 @@ A plane is an 8-bit picture, one 8-bit band, or one band of floats on the same s
 """
 
 import math
+import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -100,7 +101,8 @@ def _png_bands(path: Path) -> Bands | None:
         start = file.read(_PNG_DEPTH + 2)
     if start[1:4] != b"PNG" or start[_PNG_DEPTH:][:1] != bytes([16]) or start[-1] == _PNG_GREY:
         return None
-    _check_size(path, *(int.from_bytes(start[at : at + 4]) for at in (20, 16)), 4)
+    width, height = struct.unpack(">II", start[_PNG_DEPTH - 8 : _PNG_DEPTH])
+    _check_size(path, height, width, 4)
     values = imagecodecs.png_decode(path.read_bytes()).transpose(2, 0, 1)
     return Bands(values, 3 if len(values) > 2 else 1, has_alpha=len(values) in (2, 4))
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -176,9 +177,7 @@ def _write_onnx(
         result = torch.onnx.export(program, optimize=False, verbose=False)
     assert result is not None
     _name_ends(result.model.graph, names, outputs)
-    ends = zip(result.model.graph.inputs, axes.names, strict=True)
-    shapes = [(value.shape, each) for value, each in ends if value.shape is not None]
-    result.rename_axes({str(shape[axis]): name for shape, each in shapes for axis, name in each.items()})
+    _name_axes(result.model.graph, axes)
     for node in onnx_ir.traversal.RecursiveGraphIterator(result.model.graph):
         # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()
@@ -204,6 +203,23 @@ def _name_ends(graph: Any, inputs: list[str], outputs: list[str]) -> None:
             value.name = f"{value.name}_value"
     for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
         value.name = name
+
+
+def _name_axes(graph: Any, axes: OpenAxes) -> None:
+    """The exporter calls them s0 and so on, also within sizes such as 2*s0."""
+    import onnx_ir
+
+    ends = zip(graph.inputs, axes.names, strict=True)
+    names = {str(value.shape[axis]): name for value, own in ends for axis, name in own.items()}
+
+    def renamed(size: Any) -> Any:
+        is_fixed = isinstance(size, int) or size.value is None
+        return size if is_fixed else re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
+
+    nodes = onnx_ir.traversal.RecursiveGraphIterator(graph)
+    for value in (*graph.inputs, *(value for node in nodes for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = onnx_ir.Shape([*map(renamed, value.shape)])
 
 
 def _input_names(example: Inputs) -> list[str]:

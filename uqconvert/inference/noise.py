@@ -119,7 +119,7 @@ class Draw:
 
         if self.span is not None:
             first, last = self.span[0] // size, self.span[-1] // size
-            wanted = (self.seed, type(self.seed), shape, device, first, last)
+            wanted = (self.seed, isinstance(self.seed, DeviceSeed), shape, device, first, last)
             held, table = self.tables.get(site, (None, None))
             if table is None or held != wanted:
                 table = torch.cat([block(number) for number in range(first, last + 1)])

@@ -98,8 +98,8 @@ def _make(spec: dict[str, Any], generator: np.random.RandomState) -> Any:
     if "constant" in spec:
         return spec["constant"]
     if "indices" in spec:
-        parts = (_make(spec[part], generator) for part in ("indices", "nonzero"))
-        return torch.sparse_coo_tensor(*parts, spec["shape"], check_invariants=True).coalesce()
+        indices, values = (_make(spec[part], generator) for part in ("indices", "nonzero"))
+        return torch.sparse_coo_tensor(indices, values, spec["shape"], check_invariants=True).coalesce()
     if math.prod(max(int(size), 1) for size in spec["shape"]) > MAX_PROBE_ELEMENTS:
         raise UQError(
             f"An input of shape {spec['shape']} is past the limit of {MAX_PROBE_ELEMENTS:,} numbers.",

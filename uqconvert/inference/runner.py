@@ -19,7 +19,7 @@ from uqconvert.hardware import generators_kept
 from uqconvert.inference.agreement import agree
 from uqconvert.inference.features import Features, recording
 from uqconvert.inference.fingerprint import Fingerprint
-from uqconvert.inference.noise import Draw, NoiseLayer, Variation
+from uqconvert.inference.noise import DeviceSeed, Draw, NoiseLayer, Variation
 from uqconvert.inference.program import Program, Values
 from uqconvert.messages import warn_of_fallback
 from uqconvert.torch_internals import has_hooks, tensors_of
@@ -318,7 +318,7 @@ class DrawPlan:
 
     @property
     def key(self) -> Hashable:
-        return self.count, self.seed, type(self.seed)
+        return self.count, self.seed, isinstance(self.seed, DeviceSeed)
 
     def draw(
         self, index: Any, span: range | None = None, tables: dict[str, Any] | None = None
