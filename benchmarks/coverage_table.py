@@ -21,6 +21,7 @@ from common import Results, print_table
 from torch import Tensor, nn
 
 import uqconvert as uq
+from uqconvert.fitting.detecting import feature_sites
 from uqconvert.graph.inputs import main_output
 from uqconvert.methods import method_class
 
@@ -32,7 +33,10 @@ METHODS: dict[str, dict[str, Any]] = {
     "moments": {"start": "last"},
     # Lossless, so that noise off can be compared with the source.
     "packed": {"members": 2, "alpha": 2},
+    "lora-ensemble": {"members": 2},
 }
+DETECTOR = "detector"
+COLUMNS = (*METHODS, DETECTOR)
 SIDES = (32, 42, 48, 64, 96, 128, 160, 192, 224)
 OK, REFUSED, WRONG = "ok", "refused", "WRONG"
 
@@ -117,6 +121,24 @@ def fault(net: nn.Module, x: Tensor, expected: Tensor, method: str) -> str | Non
     return None
 
 
+def detector_fault(net: nn.Module, x: Tensor) -> str | None:
+    """The familiar inputs are noise, and the unfamiliar ones are flat colours."""
+    model = uq.convert(net, "source", example_input=x)
+    if not (found := {site.name for site in feature_sites(model)[0]}) >= {"head", "stage1"}:
+        return f"it found only the features {sorted(found)}"
+    val = torch.randn(32, *x.shape[1:]), torch.arange(32) % 2
+    uq.calibrate(model, val, coverage=None, false_alarm=0.1)
+    both = torch.cat([x, x[..., :1, :1].expand_as(x)])
+    scores = model.predict(both).ood_score
+    if not scores.isfinite().all() or scores[2:].mean() <= scores[:2].mean():
+        return f"flat colours are no less familiar: {scores.tolist()}"
+    with tempfile.TemporaryDirectory() as folder:
+        uq.save(model, path := Path(folder, "model.safetensors"))
+        if not close(uq.load(path).predict(both).ood_score, scores):
+            return "the loaded model gives other scores"
+    return None
+
+
 def check(name: str, methods: list[str], results: Results) -> None:
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
@@ -128,7 +150,7 @@ def check(name: str, methods: list[str], results: Results) -> None:
         gc.collect()
         started = time.process_time()
         try:
-            why = fault(net, x, expected, method)
+            why = detector_fault(net, x) if method == DETECTOR else fault(net, x, expected, method)
             status = WRONG if why else OK
         except uq.UQError as error:
             status, why = REFUSED, str(error)
@@ -145,25 +167,25 @@ def check(name: str, methods: list[str], results: Results) -> None:
 
 def report(names: list[str], results: Results) -> None:
     done = results.read()
-    cells = {name: [done.get(f"{name} {method}", {}) for method in METHODS] for name in names}
+    cells = {name: [done.get(f"{name} {method}", {}) for method in COLUMNS] for name in names}
     counts = [
         Counter(row[column].get("status", "not run") for row in cells.values())
-        for column in range(len(METHODS))
+        for column in range(len(COLUMNS))
     ]
     print_table(
-        ["", *METHODS],
+        ["", *COLUMNS],
         [(status, *(count[status] for count in counts)) for status in (OK, REFUSED, WRONG, "not run")],
     )
     print()
     print_table(
-        ["Architecture", "Side", *METHODS],
+        ["Architecture", "Side", *COLUMNS],
         [
             (name, row[0].get("side", ""), *(cell.get("status", "") for cell in row))
             for name, row in cells.items()
         ],
     )
     for name, row in cells.items():
-        for method, cell in zip(METHODS, row, strict=True):
+        for method, cell in zip(COLUMNS, row, strict=True):
             if cell.get("why"):
                 print(f"- {name}, {method}: {cell['why']}")
 
@@ -172,7 +194,7 @@ def main() -> None:
     families = Path(__file__).with_name("timm-families.txt").read_text().split()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=families, help="timm names, or torchvision:NAME")
-    parser.add_argument("--methods", nargs="*", default=list(METHODS), choices=list(METHODS))
+    parser.add_argument("--methods", nargs="*", default=list(COLUMNS), choices=list(COLUMNS))
     parser.add_argument(
         "--again", nargs="*", default=[], choices=[OK, REFUSED, WRONG], help="redo these cells"
     )
@@ -180,7 +202,7 @@ def main() -> None:
     arguments = parser.parse_args()
     results = Results(arguments.results / "coverage.jsonl")
     # Imported once, and not in each process.
-    _ = uq.convert, uq.finetune, uq.save, *map(method_class, METHODS)
+    _ = uq.convert, uq.finetune, uq.calibrate, uq.save, *map(method_class, METHODS)
     gc.freeze()
     for name in arguments.models:
         done = {key: entry for key, entry in results.read().items() if entry["status"] not in arguments.again}

@@ -35,6 +35,10 @@ def test_help_does_not_import_torch():
         [sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True
     ).stdout
     assert output.endswith("False\n") and all(name in output for name in METHODS)
+    listed = [
+        line.split()[0] for line in output.partition("Decide:")[2].splitlines() if line.startswith("  ")
+    ]
+    assert listed[:2] == ["calibrate", "predict"] and listed[-len(METHODS) :] == list(METHODS)
 
 
 @pytest.mark.parametrize("command", [*METHODS, "inspect", "predict", "evaluate", "calibrate", "compare"])

@@ -1,7 +1,10 @@
 """The code in the README and the worked example in the docs run as they are written."""
 
+import ast
+import inspect
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from commands import image_folders, run
 from networks import filled
 
 import uqconvert as uq
+from uqconvert.extend import Method
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -75,3 +79,19 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
         ], anchor
+
+
+@pytest.mark.parametrize("name", uq.__all__)
+def test_a_public_name_has_its_parameters_and_an_example(name):
+    public = getattr(uq, name)
+    text = public.__doc__
+    if inspect.isfunction(public):
+        assert [each for each in inspect.signature(public).parameters if f"`{each}" not in text] == []
+    elif isinstance(public, type) and issubclass(public, Method):
+        assert [each for each in inspect.signature(public).parameters if f"{each}=" not in text] == []
+    example = ast.parse(textwrap.dedent(text.rpartition("\n\n")[2].removeprefix("Example:")))
+    calls = [node for node in ast.walk(example) if isinstance(node, ast.Call)]
+    assert calls
+    for call in calls:
+        if (called := ast.unparse(call.func)).startswith("uq.") and "(" not in called:
+            inspect.signature(eval(called)).bind(*call.args, **{each.arg: None for each in call.keywords})

@@ -61,11 +61,18 @@ def convert(
     seed: int = 0,
     **options: Any,
 ) -> UncertainModel:
-    """A copy of `net` that knows when it is unsure, in eval mode. `net` is left untouched.
+    """Return a copy of `net` that knows when it is unsure, in eval mode. `net` is left untouched.
 
-    `options` are the method's and the task's. `num_classes` gives the network a new, untrained head.
-    `ensemble` also takes a list of networks, and `moments` a converted model.
-    `tokenizer` is for a network that reads text and brings none, and `text` names a table's text column, or two.
+    `method` is a name, such as "source" or "abnn", or an instance, such as `uq.ABNN(modes=3)`. `ensemble` also takes a
+    list of networks, and `moments` a converted model. `options` are the method's and the task's.
+
+    - `example_input` is a batch that `net` takes. Library models and plain stacks of layers need none.
+    - `task` is classification (the default), binary, multilabel, segmentation, tokens or regression.
+    - `preprocessing` overrides the network's own settings, and `class_names` are in the order of the outputs.
+    - `num_classes` gives the network a new, untrained head. `seed` decides how new parameters start.
+    - `tokenizer` is for a network that reads text and brings none, and `text` names a table's text column, or two.
+
+        model = uq.convert(timm.create_model("resnet50", pretrained=True), "abnn", modes=3)
     """
     sources: list[Any] = list(net) if isinstance(net, list | tuple) else [net]
     task = task_for(sources, task)

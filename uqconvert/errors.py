@@ -2,7 +2,13 @@
 
 
 class UQError(Exception):
-    """The user's input is at fault. The message gives the cause, then the remedy."""
+    """The user's input is at fault. The message gives the `cause`, and then the `remedy`.
+
+    try:
+        model = uq.load("model.safetensors")
+    except uq.UQError as error:
+        print(error.cause, error.remedy)
+    """
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause} {remedy}".strip())
@@ -11,7 +17,10 @@ class UQError(Exception):
 
 
 class UQWarning(UserWarning):
-    """The work went on, but the result may not be what the user wants."""
+    """The work went on, but the result may not be what the user wants. This turns such warnings into errors:
+
+    warnings.simplefilter("error", uq.UQWarning)
+    """
 
 
 class FallbackError(Exception):

@@ -1,6 +1,9 @@
-"""Scores for predictions, usable alone on tensors. `probs` is [examples, classes].
+"""Scores for predictions, usable alone on tensors. They are worked out on the processor, in float64.
 
-They are worked out on the processor, in float64, wherever the tensors are.
+`probs` is [examples, classes], and `labels` holds class indices. `scores` and `confidence` have one number for each
+example, and `positive` and `correct` one boolean.
+
+    print(uq.metrics.ece(model.predict(x).probs, labels))
 """
 
 from typing import Any

@@ -13,10 +13,12 @@ from uqconvert.method import Method
 
 
 class UncertainModel(Predictor[Any]):
-    """What `convert` and `load` return.
+    """What `convert` and `load` return. Make one with those, and not by calling this class.
 
     In eval mode it is a drop-in for the source, whose output gives the predictive probabilities (or mean).
-    In train mode it gives one differentiable draw of raw outputs.
+    In train mode it gives one differentiable draw of raw outputs. `predict` gives a `Prediction`, and `sample` the draws.
+
+        p = model.predict(model.preprocess("photo.jpg")[None])
     """
 
     def __init__(self, sampler: Any, method: Method[Any], plan: Plan, origin: Origin, state: State) -> None:

@@ -3,16 +3,19 @@
 import dataclasses
 import difflib
 import functools
+import inspect
 import numbers
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from uqconvert.errors import UQError
 
 _BOUNDS = {"at_least": "ge", "above": "gt", "at_most": "le", "below": "lt"}
+_PARAMETERS = "\n\nParameters, all by keyword:\n"
+C = TypeVar("C", bound=type)
 
 
 def option(default: Any, help: str, **bounds: float) -> Any:
@@ -22,6 +25,24 @@ def option(default: Any, help: str, **bounds: float) -> Any:
 
 def options_of(cls: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
+
+
+def documented(example: str) -> Callable[[C], C]:
+    """Add a class's options and an example to its docstring, so that `help` says what the flags say."""
+
+    def extend(cls: C) -> C:
+        options = "\n".join(
+            f"    {each.name}={each.default!r}: {each.metadata['help']}" for each in options_of(cls)
+        )
+        cls.__doc__ = f"{description_of(cls)}{_PARAMETERS}{options}\n\nExample:\n    {example}"
+        return cls
+
+    return extend
+
+
+def description_of(cls: type) -> str:
+    """Its docstring, without what `documented` added."""
+    return inspect.cleandoc(cls.__doc__ or "").partition(_PARAMETERS)[0]
 
 
 def check_names(owner: str, given: Mapping[str, Any], known: list[str]) -> None:

@@ -1,6 +1,5 @@
 """`uqconvert METHOD MODEL`: one command for each method, made from its options."""
 
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +21,7 @@ from uqconvert.hardware import resolve_device
 from uqconvert.messages import note
 from uqconvert.methods import method_class
 from uqconvert.model import UncertainModel
+from uqconvert.options import description_of
 from uqconvert.tasks import TASKS
 
 Models = Annotated[
@@ -81,7 +81,7 @@ def command_for(name: str) -> Callable[..., None]:
         print(f"Saved {output}")
 
     data = "" if cls.recipe.data_free else " --data train/ --val val/"
-    command.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\nExample: uqconvert {name} resnet50.pt{data}"
+    command.__doc__ = f"{description_of(cls)}\n\nExample: uqconvert {name} resnet50.pt{data}"
     of_tasks = [parameter for task in TASKS.values() for parameter in parameters_for(task, unset=True)]
     return with_flags(
         command,

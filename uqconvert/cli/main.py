@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from uqconvert.cli.processes import among_processes, is_first_process
 from uqconvert.errors import UQError, UQWarning
@@ -19,18 +20,33 @@ from uqconvert.messages import logger
 from uqconvert.methods import METHODS, installed_methods
 from uqconvert.version import __version__
 
-_COMMANDS = {
-    "inspect": "Show a model's architecture, sites and plan, and change nothing.",
-    "predict": "Print each input's decision, prediction and uncertainty.",
-    "drift": "Test whether new data still looks like the validation data.",
-    "rank": "List likely label errors, or the inputs most worth labelling or most unfamiliar.",
-    "evaluate": "Score a converted model beside its source.",
-    "calibrate": "Fit the decisions of any model: accept or defer, a flag, and sets.",
-    "compare": "Try the methods on one checkpoint, rank them, and save the best.",
-    "export": "Write a converted model as ONNX or a torch.export program.",
+_JOBS = {
+    "Decide": {
+        "calibrate": "Fit any model's decisions: accept or defer, a flag, and sets.",
+        "predict": "Print each input's decision, prediction and uncertainty.",
+        "export": "Write a model as ONNX or a torch.export program.",
+    },
+    "Check": {
+        "evaluate": "Score a model and its promises on labelled data.",
+        "drift": "Test whether new data still looks like the validation data.",
+        "rank": "List wrong labels, inputs to label, or unfamiliar inputs.",
+    },
+    "Choose a method": {
+        "compare": "Try the methods on one checkpoint, and save the best.",
+        "inspect": "Show what a conversion would change, and change nothing.",
+    },
 }
+_COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
 _FOR_ONE_PROCESS = ("inspect", "export")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class _ByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        methods = [name for name in self.commands if name not in _COMMANDS]
+        for heading, names in (*_JOBS.items(), ("Convert by one method", methods)):
+            with formatter.section(heading):
+                formatter.write_dl([(name, self.commands[name].short_help) for name in names])
 
 
 def _print_version(asked: bool) -> None:
@@ -46,7 +62,11 @@ def _top_level(
 ) -> None:
     """Turn a pretrained PyTorch network into one that knows when it is unsure.
 
-    Example: uqconvert abnn resnet50.pt --finetune 5
+    \b
+    Examples:
+      uqconvert calibrate resnet50.pt --val val/ --max-error 0.03
+      uqconvert predict resnet50.source.safetensors photos/
+      uqconvert abnn resnet50.pt --finetune 5
     """
 
 
@@ -58,7 +78,11 @@ def _command(name: str) -> Callable[..., None]:
 
 def _app(chosen: str | None) -> typer.Typer:
     app = typer.Typer(
-        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+        cls=_ByJob,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
     app.callback()(_top_level)
     # Looking for entry points takes time, which a known command need not wait for.

@@ -66,12 +66,15 @@ def compare(
     partner: str | nn.Module | None = None,
     **conversion: Any,
 ) -> Comparison:
-    """Half of `val` calibrates each model, and NLL on the other half ranks them. `ood` never selects.
+    """Try the `methods` on `net`, and return their scores as a dict whose `.model` is the winner.
 
-    No method starts or trains after `budget` seconds. One that costs more than `max_cost` passes of the
-    source cannot win. With `views`, image models are also tried with them. `partner` is `duo`'s, and
-    `conversion` goes to `convert`. Unless `methods` are named, those that a short trial shows to be hopeless are
-    dropped, and only the best is tried with views. Among models that tie, the cheapest wins.
+    Each is fitted on `train`. Half of `val` calibrates it, and NLL on the other half ranks it. Among models that tie,
+    the cheapest wins. `ood` maps names to unfamiliar data, which is reported and never selects. Unless the methods are
+    named, those that a short trial shows to be hopeless are dropped.
+
+    - No method starts or trains after `budget` seconds. One that costs more than `max_cost` passes of the source cannot win.
+    - With `views`, the best image model, or each that you name, is also tried with them. `partner` is the duo's.
+    - `epochs`, `augment`, `target`, `seed`, `device` and `progress` go to `finetune`, and `conversion` to `convert`.
 
         uq.save(uq.compare(net, "train/", "val/").model, "best.safetensors")
     """

@@ -31,11 +31,16 @@ def evaluate(
     precision: str | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """Scores as JSON: under "model" and, if it is given or the model still holds it, under "source".
+    """Score `model` on labelled `data`, and return the scores as JSON.
 
+    They are under "model" and, if the `source` network is given or the model still holds it, under "source".
     "difference" is the first minus the second, with paired bootstrap intervals. "decisions" scores what
-    `calibrate` stored, and says whether each promise held on this data. For segmentation, `anomalies` lists
-    the mask values that are out of distribution.
+    `calibrate` stored, and says whether each promise held on this data.
+
+    `ood` maps names to unfamiliar data. For segmentation, `anomalies` lists the mask values that are out of
+    distribution. `samples`, `seed` and `precision` are as for `model.predict`, and `progress` shows a bar.
+
+        print(uq.evaluate(model, "test/", ood={"textures": "textures/"})["decisions"])
     """
     test = require_labels(
         open_with_anomalies(model, data) if anomalies else open_for(model, data, "test"), "Evaluation"

@@ -49,12 +49,14 @@ def export(
     decisions: bool = False,
     dynamic_size: bool = False,
 ) -> None:
-    """Write ONNX or a torch.export program, by the ending `.onnx` or `.pt2`, whole or not at all.
+    """Write `model` as ONNX or a torch.export program, as `path` ends in .onnx or .pt2, whole or not at all.
 
-    It gives what `model.predict(x, samples, seed)` does, for any batch size, any length of text and, with
-    `dynamic_size`, any height and width of an image. The other sizes are those of
-    `example_input`, or of the example that the model was converted with. `decisions` adds the outputs
-    `ood_score`, `is_ood`, `accepted` and `prediction_set`, where `calibrate` has fitted them.
+    It gives what `model.predict` does with these `samples` and this `seed`, for any batch size, any length of text and,
+    with `dynamic_size`, any height and width of an image. The other sizes are those of `example_input`, or of the
+    example that the model was converted with. `decisions` adds the outputs `ood_score`, `is_ood`, `accepted` and
+    `prediction_set`, where `calibrate` has fitted them.
+
+        uq.export(model, "model.onnx", decisions=True)
     """
     path = Path(path)
     check_destination(path)

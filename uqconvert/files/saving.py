@@ -23,7 +23,10 @@ from uqconvert.model import UncertainModel
 
 
 def save(model: UncertainModel, path: str | PathLike[str]) -> None:
-    """Write the model, whole or not at all."""
+    """Write `model`, with its preprocessing and its calibration, as one safetensors file at `path`, whole or not at all.
+
+    uq.save(model, "resnet50.source.safetensors")
+    """
     path = Path(path)
     _check_worth_saving(model)
     check_replaceable(path)
@@ -49,10 +52,12 @@ def save(model: UncertainModel, path: str | PathLike[str]) -> None:
 
 
 def load(path: str | PathLike[str], base: nn.Module | Sequence[nn.Module] | None = None) -> UncertainModel:
-    """The saved model, in eval mode on the CPU.
+    """Return the model that is saved at `path`, in eval mode on the CPU. No code from the file runs.
 
     `base` is an untrained network of an architecture that no library names, or a list of them for an
     ensemble. It is left untouched.
+
+        model = uq.load("resnet50.source.safetensors")
     """
     return restored(
         decode(*_read(Path(path))),

@@ -49,7 +49,7 @@ def calibrate(
     samples: int | None = None,
     progress: bool = False,
 ) -> UncertainModel:
-    """Fit the model's decisions, in place. If it fails, the model is left as it was.
+    """Fit the decisions of `model`, in place. If it fails, the model is left as it was.
 
     `val` must be labelled, and new to both the source and the fine-tune. One part of it tunes the noise and the
     temperature. The rest, which tuned nothing, sets the bounds behind these promises about data like it:

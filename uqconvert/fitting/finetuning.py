@@ -66,14 +66,21 @@ def finetune(
     progress: bool = True,
     budget: float | None = None,
 ) -> UncertainModel:
-    """Fit the method in place, and return the model in eval mode, on the device where it was.
+    """Fit the method in place, and return `model` in eval mode, on the device where it was.
 
-    `train` is a folder, a CSV file, a Dataset, a DataLoader or a pair of tensors. Without labels the source
-    is distilled on it, and with None on synthesised inputs. `val` sets the amount of noise and, with
-    `patience`, stops early. `target` names a table's target columns.
-    A setting left at None takes the method's default. `checkpoint` is a file that
-    holds the state after each epoch, for `resume`. If the run fails, or passes `budget` seconds,
-    the model is left as it was.
+    `train` is a folder, a CSV file, a Dataset, a DataLoader or a pair of tensors. Without labels the source is distilled
+    on it, and with None on synthesised inputs. `target` names a table's target columns. `val` sets the amount of noise
+    and, with `patience`, stops the run after that many epochs without a gain.
+
+    - `epochs`, `lr`, `batch_size`, `optimizer`, `augment` and `distil` (the share of the loss that matches the source)
+      take the method's defaults where they are None.
+    - `seed` decides the order and the noise. `device` and `precision` say where and how to compute, `workers` is the
+      number of processes that read data, and `progress` shows a bar.
+    - `checkpoint` is a file that holds the state after each epoch, and `resume` goes on from it.
+
+    If the run fails, or passes `budget` seconds, the model is left as it was.
+
+        uq.finetune(model, "train/", epochs=5, val="val/")
     """
     deadline = math.inf if budget is None else time.monotonic() + budget
     with transaction(model, "fine-tuned"):

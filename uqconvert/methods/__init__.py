@@ -40,7 +40,7 @@ METHODS = {
     "swag": _entry("swag", "SWAG", "A low-rank Gaussian over the weights that SGD visits."),
     "vi": _entry("vi", "VI", "Variational inference: Bayes by backprop."),
     "sgmcmc": _entry("sgmcmc", "SGMCMC", "Stochastic-gradient MCMC: SGLD and SGHMC."),
-    "hmc": _entry("hmc", "HMC", "Hamiltonian Monte Carlo for the last layer or a small network."),
+    "hmc": _entry("hmc", "HMC", "Hamiltonian Monte Carlo for the head or a small network."),
     "laplace": _entry("laplace", "Laplace", "A Gaussian over the last layer, in closed form."),
     "mcbn": _entry("mcbn", "MCBN", "BatchNorm statistics from single training batches."),
 }

@@ -24,7 +24,7 @@ from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.method import Method, Setup, usable
 from uqconvert.methods.shared.members import MemberNorm
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe
 
 _DRAWS_PER_MODE = 3
@@ -101,6 +101,7 @@ class ModeSampler(NetworkSampler):
         )
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.ABNN(modes=3)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class ABNN(Method[Sampler]):
     """Add noise to the norm layers, and fine-tune them into a few modes that share all other weights."""

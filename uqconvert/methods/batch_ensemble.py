@@ -19,12 +19,13 @@ from uqconvert.limits import MAX_MEMBERS
 from uqconvert.method import Method, Setup, usable
 from uqconvert.methods.shared.members import MemberNorm, with_own_rate
 from uqconvert.methods.shared.rank_one import FactoredLayer, FactoredWeight, Factors, widths
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe
 
 ON_WEIGHT, AROUND, OWN_NORM = "on-weight", "around", "own-norm"
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.BatchEnsemble(members=4)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class BatchEnsemble(Method[Sampler]):
     """Give each member its own rank-one factors and bias in every layer, over the shared weights."""

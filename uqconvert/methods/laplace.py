@@ -38,7 +38,7 @@ from uqconvert.methods.shared.posterior.last_layer import (
     tensors_of,
 )
 from uqconvert.methods.shared.posterior.without_training import MethodWithoutTraining, require_finite
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.tasks.prediction import Draws, Spread
 from uqconvert.tasks.search import minimise_positive
 from uqconvert.training.loop import Recipe, Run
@@ -194,6 +194,7 @@ def _row_curvatures(curvature: Callable[[Tensor], Tensor], outputs: Tensor) -> T
     return diagonals(outputs).clamp_min(0)
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.Laplace()), "train/", val="val/")')
 @dataclass(frozen=True, kw_only=True)
 class Laplace(MethodWithoutTraining[LaplaceSampler]):
     """Put a Gaussian over the last layer, from its curvature on the training data. It predicts in one pass."""

@@ -21,7 +21,7 @@ from uqconvert.limits import MAX_MEMBERS
 from uqconvert.method import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
 from uqconvert.methods.shared.rank_one import widths
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe
 
 _CONVOLUTIONS = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
@@ -95,6 +95,7 @@ class LoraSampler(NetworkSampler):
         return any(module.up.any() for module in self.modules() if isinstance(module, _Update))
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.LoraEnsemble(rank=4), num_classes=5), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class LoraEnsemble(Method[Sampler]):
     """Give each member its own low-rank updates and head, on one frozen backbone.

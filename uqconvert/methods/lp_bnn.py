@@ -13,7 +13,7 @@ from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.methods.batch_ensemble import BatchEnsemble
 from uqconvert.methods.shared.rank_one import Factors
-from uqconvert.options import option
+from uqconvert.options import documented, option
 
 _DRAWS_PER_MEMBER = 2
 
@@ -64,6 +64,7 @@ class LatentSampler(NetworkSampler):
         return super().loss(inputs, criterion) + self.vae_weight * penalty
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.LPBNN(members=4)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class LPBNN(BatchEnsemble):
     """BatchEnsemble with a small VAE over each layer's input factors, so that every member can be sampled."""

@@ -22,7 +22,7 @@ from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import NetworkSampler, Sampler
 from uqconvert.method import Method, S, Setup
 from uqconvert.methods.shared.levels import scaled_levels
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe
 
 INSERTED, TAKEN_OVER = "inserted", "taken-over"
@@ -87,6 +87,7 @@ class DropoutOptions(Method[S]):
     drop_inputs: bool = option(False, "Also drop the network's input features, as Gal does for tables.")
 
 
+@documented('model = uq.calibrate(uq.convert(net, uq.MCDropout()), "val/")')
 @dataclass(frozen=True, kw_only=True)
 class MCDropout(DropoutOptions[Sampler]):
     """Keep the network's own dropout on in prediction, or insert some before each block.

@@ -30,11 +30,12 @@ from uqconvert.methods.shared.posterior.buffers import widened
 from uqconvert.methods.shared.posterior.statistics import statistic_names, using_batch_statistics
 from uqconvert.methods.shared.posterior.stored import StoredSampler
 from uqconvert.methods.shared.posterior.without_training import MethodWithoutTraining, require_finite
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.torch_internals import AnyBatchNorm
 from uqconvert.training.loop import Recipe, Run
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.MCBN(members=4)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class MCBN(MethodWithoutTraining[StoredSampler]):
     """Give each member the BatchNorm statistics of one training batch. A smaller --batch-size is more noise."""

@@ -26,7 +26,7 @@ from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.limits import MAX_MEMBERS
 from uqconvert.method import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe
 
 
@@ -108,6 +108,7 @@ class MIMOSampler(NetworkSampler):
         return torch.stack([criterion(*own) for own in zip(outputs, rows, strict=True)]).mean()
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.MIMO()), "train/", epochs=20)')
 @dataclass(frozen=True, kw_only=True)
 class MIMO(Method[Sampler]):
     """Train one network to answer for several inputs at once. It needs a longer fine-tune than the others."""

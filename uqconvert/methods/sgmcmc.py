@@ -31,7 +31,7 @@ from uqconvert.methods.shared.posterior.coverage import (
 from uqconvert.methods.shared.posterior.following import Follower, next_snapshot
 from uqconvert.methods.shared.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
 from uqconvert.methods.shared.posterior.stored import StoredSampler
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run, cosine
 
 _PRIOR_WIDTH = 0.2
@@ -134,6 +134,7 @@ class Langevin(Follower):
         self.slowing, self.rates = dict(state["slowing"]), dict(state["rates"])
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.SGMCMC()), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class SGMCMC(MethodWithPrior[ChainSampler]):
     """Sample weights from the posterior by SGD with noise, in cycles of large and small steps."""

@@ -13,7 +13,7 @@ from uqconvert.method import Setup
 from uqconvert.methods.shared.forks import ForkSampler, edits_for_copies
 from uqconvert.methods.shared.members import region_tensor_names
 from uqconvert.methods.shared.stacking import CombinedMembers
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run, cosine
 
 
@@ -36,6 +36,7 @@ class Cycles:
         return cosine((step - start) / (end - start))
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.Snapshot(members=4)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class Snapshot(CombinedMembers[ForkSampler]):
     """Fine-tune with a learning rate that restarts, and keep the weights each time that it reaches zero."""

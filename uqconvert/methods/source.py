@@ -7,9 +7,11 @@ from uqconvert.graph.regions import Region
 from uqconvert.graph.survey import Survey
 from uqconvert.inference.sampler import NoiselessSampler, Sampler
 from uqconvert.method import Method, Setup
+from uqconvert.options import documented
 from uqconvert.training.loop import Recipe
 
 
+@documented('model = uq.calibrate(uq.convert(net, uq.Source()), "val/", max_error=0.03)')
 @dataclass(frozen=True, kw_only=True)
 class Source(Method[Sampler]):
     """Keep the network as it is. It calibrates, saves and exports like any other, with no epistemic uncertainty."""

@@ -24,7 +24,7 @@ from uqconvert.methods.shared.posterior.gaussian import (
     GaussianWeights,
     Noise,
 )
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.torch_internals import foreach_add_, foreach_addcmul_, foreach_copy_, foreach_mul_, foreach_sub
 from uqconvert.training.loop import Recipe, Run
 
@@ -81,6 +81,7 @@ class Collector(Follower):
         self.gaussian.add(self.weights)
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.SWAG(members=4)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class SWAG(GaussianMethod):
     """Fine-tune at a constant rate, and fit a diagonal plus low-rank Gaussian to the weights on the way."""

@@ -24,7 +24,7 @@ from uqconvert.methods.shared.posterior.gaussian import (
     GaussianWeights,
     Noise,
 )
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.torch_internals import (
     foreach_addcmul_,
     foreach_copy_,
@@ -103,6 +103,7 @@ class Filters(Follower):
         self.held, self.scratch = [], []
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.TRADI(members=4)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class TRADI(GaussianMethod):
     """Track each weight's mean and variance during a fine-tune, and draw networks from them.

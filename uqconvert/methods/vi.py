@@ -28,7 +28,7 @@ from uqconvert.methods.shared.posterior.buffers import typical_size
 from uqconvert.methods.shared.posterior.coverage import covered_names, tensors_at, weights_plan
 from uqconvert.methods.shared.posterior.following import Follower
 from uqconvert.methods.shared.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
 
 _DRAWS = 16
@@ -121,6 +121,7 @@ class Penalty(Follower):
         return None
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.VI()), "train/", val="val/")')
 @dataclass(frozen=True, kw_only=True)
 class VI(MethodWithPrior[VariationalSampler]):
     """Give each weight its own Gaussian, starting at the pretrained value, and fit them by Bayes by backprop."""

@@ -29,7 +29,7 @@ def drift(
 ) -> dict[str, Any]:
     """Test whether `data`, which needs no labels, is like the data that `model` was calibrated on.
 
-    The result has `drifted`, which is `p_value < significance`; `unfamiliar_share`, the share that the flag is raised
+    The result has `drifted`, which is whether `p_value` is under `significance`; `unfamiliar_share`, the share that the flag is raised
     for; `estimated_accuracy`, which has no guarantee; and a `sentence`. A figure that does not apply is None.
     `progress` shows a bar.
 

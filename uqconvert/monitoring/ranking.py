@@ -39,7 +39,9 @@ _Batches = Iterator[tuple[list[Record], Tensor | None]]
 def rank(
     model: UncertainModel, data: Any, by: str, top: int = 50, *, target: Columns = (), progress: bool = False
 ) -> RankedInputs:
-    """The `top` inputs of `data`, as dicts with `index` (the position in `data`), `input` (the file or text) and `score`.
+    """List the `top` inputs of `data`, in the order that `by` names, as `model` sees them.
+
+    Each is a dict with `index` (the position in `data`), `input` (the file or text) and `score`.
 
     - `by="label-error"` needs labels, and adds the `given` and the `suggested` one. `target` names a table's column.
     - `by="uncertain"` lists the inputs most worth labelling. It leaves out unfamiliar ones and near copies.

@@ -43,7 +43,7 @@ def write_report(
     model: UncertainModel | None = None,
     data: Any = None,
 ) -> None:
-    """Write what `evaluate`, `compare`, `drift` or `rank` returned as one web page at `path`.
+    """Write the `result` of `evaluate`, `compare`, `drift` or `rank` as one web page at `path`.
 
     With the `model` and the `data` that gave the result, the page shows pictures of the inputs too.
 

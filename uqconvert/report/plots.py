@@ -1,4 +1,7 @@
-"""Each function takes what `evaluate` or `compare` returned, and gives a matplotlib Figure."""
+"""Each function takes the `result` of `evaluate` or `compare`, and gives a matplotlib Figure.
+
+uq.plots.reliability(uq.evaluate(model, "test/")).savefig("reliability.png")
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

@@ -103,6 +103,9 @@ class Prediction:
 
     `calibrate` adds the decisions: `ood_score` (larger is more unfamiliar) with its flag `is_ood`, `prediction_set`,
     `accepted` if it was given a `max_error`, and for segmentation `ood_map`.
+
+        p = model.predict(x)
+        print(p.label[p.accepted], p.confidence[~p.accepted])
     """
 
     aleatoric: Tensor

@@ -39,7 +39,7 @@ from uqconvert.methods.ensemble.joining import copy_for_joining
 from uqconvert.methods.shared.composite import CompositeMethod, Composition
 from uqconvert.methods.source import Source
 from uqconvert.model import UncertainModel
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.tasks.classes import ClassTask
 from uqconvert.tasks.prediction import Draws, LabelledDraws
 from uqconvert.training.loop import Recipe, Run
@@ -54,6 +54,7 @@ class _Given(str):
     net: nn.Module
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.Duo(partner="resnet18")), "train/", val="val/")')
 @dataclass(frozen=True, kw_only=True)
 class Duo(CompositeMethod[DuoSampler]):
     """Pair the source with a second pretrained network, and sum their logits with weights fitted on --val.

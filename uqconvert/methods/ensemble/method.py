@@ -28,7 +28,7 @@ from uqconvert.methods.shared.members import region_tensor_names
 from uqconvert.methods.shared.stacking import NEEDS_VALIDATION, CombinedMembers, MemberSampler
 from uqconvert.methods.source import Source
 from uqconvert.model import UncertainModel
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
 
 _SOURCES_OF_DIVERSITY = ("order", "init", "bagging", "features", "boosting")
@@ -38,6 +38,7 @@ _FRESH_RATE = 5
 _IMAGE_RECIPE = Recipe(lr=0.02, epochs=2, distil=0.5, augment="strong")
 
 
+@documented('model = uq.calibrate(uq.convert([first, second], uq.Ensemble()), "val/")')
 @dataclass(frozen=True, kw_only=True)
 class Ensemble(CombinedMembers[MemberSampler], CompositeMethod[MemberSampler]):
     """Join several checkpoints or converted models, or fork one checkpoint into fine-tuned members.

@@ -38,7 +38,7 @@ from uqconvert.methods.shared.posterior.last_layer import features_and_outputs, 
 from uqconvert.methods.shared.posterior.priors import MethodWithPrior, Prior, examples_in
 from uqconvert.methods.shared.posterior.stored import StoredSampler
 from uqconvert.methods.shared.posterior.without_training import MethodWithoutTraining, require_finite
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
 
 _ON_FEATURES = "on-features"
@@ -57,6 +57,7 @@ class HMCSampler(StoredSampler):
         self.prior, self.head = prior, first.path if first.kind == _ON_FEATURES else None
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.HMC(start="head")), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
     """Sample the exact posterior of the last layer, or with --start all of a small network."""

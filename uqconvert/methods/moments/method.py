@@ -26,7 +26,7 @@ from uqconvert.methods.moments.sampler import MomentSampler
 from uqconvert.methods.moments.substitution import can_propagate
 from uqconvert.methods.shared.composite import CompositeMethod, Composition
 from uqconvert.model import UncertainModel
-from uqconvert.options import options_of
+from uqconvert.options import documented, options_of
 from uqconvert.training.loop import Recipe, Run
 from uqconvert.training.synthesis import can_synthesise, synthesise
 
@@ -37,6 +37,7 @@ _INPUT_ELEMENTS, _FEWEST_INPUTS, _MOST_INPUTS = 2**17, 4, 128
 _MOST_DRIFT = 1.0
 
 
+@documented('model = uq.calibrate(uq.convert(net, uq.Moments()), "val/")')
 @dataclass(frozen=True, kw_only=True)
 class Moments(DropoutOptions[MomentSampler], CompositeMethod[MomentSampler]):
     """Carry a mean and a variance through the network in one pass, in place of MC dropout's draws.

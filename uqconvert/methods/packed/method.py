@@ -18,12 +18,13 @@ from uqconvert.methods.packed.network import PackedNetwork
 from uqconvert.methods.packed.planning import SUBGROUPS, make_plan
 from uqconvert.methods.packed.repair import repair
 from uqconvert.methods.packed.sampler import PackedSampler
-from uqconvert.options import option
+from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
 
 _DEFAULT_SHARE = 7 / 8
 
 
+@documented('model = uq.finetune(uq.convert(net, uq.Packed(members=4)), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class Packed(Method[PackedSampler]):
     """Cut narrow members out of the last stage, and run them side by side in grouped layers.
