@@ -14,6 +14,7 @@ from commands import image_folders, run
 from networks import filled
 
 import uqconvert as uq
+from examples import digits
 from uqconvert.extend import Method
 
 ROOT = Path(__file__).parents[1]
@@ -68,6 +69,30 @@ def test_the_readmes_commands(tiny, capsys):
     for command in commands:
         status, _, errors = run(capsys, *command, *smaller.get(command[0], []))
         assert status == 0, errors
+
+
+def test_the_walkthrough(tmp_path, monkeypatch, capsys):
+    page = "docs/walkthrough.md"
+    setup, *commands = blocks(page, "sh")
+    assert setup == "python examples/digits.py digits\ncd digits\n"
+    digits.make(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    printed = ""
+    for command in commands:
+        status, out, errors = run(capsys, *shlex.split(command)[1:])
+        assert status == 0 and "Warning" not in errors, errors
+        printed += out
+
+    def words(text):
+        """Training differs between processors, and with it the figures and the doubtful answers."""
+        return " ".join(re.findall("[a-z_]+", text))
+
+    shown = [line for block in blocks(page, "text") for line in block.splitlines() if ".png" not in line]
+    assert [line for line in shown if words(line) not in words(printed)] == []
+    names = {}
+    exec("\n".join(blocks(page, "python")), names)
+    p = uq.load("digits.source.safetensors").predict(torch.from_numpy(names["images"]))
+    assert names["accepted"].tolist() == p.accepted.tolist() and names["is_ood"].tolist() == [False, True]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
