@@ -15,13 +15,10 @@ import transformers
 from camvid import CLASSES, Segmenter
 from PIL import Image
 from real_sources import DISTILBERT, MEAN, STD, cached, pacs_resnet18
-from sources import IGNORED
+from sources import IGNORED, one_cycle
 from timm.data import ImageNetInfo
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torchvision import transforms
-
-from uqconvert.hardware import has_native_bfloat16
 
 Batches = list[tuple[Any, Tensor]]
 BATCH_SIZE = 25
@@ -157,19 +154,11 @@ def camvid(data: Path, cache: Path) -> Case:
 
 
 def trained(net: nn.Module, batches: Batches, epochs: int, lr: float = 3e-3) -> dict[str, Tensor]:
-    """The weights after AdamW on one cycle, with flips."""
-    optimizer, order = torch.optim.AdamW(net.train().parameters(), lr), random.Random(0)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, epochs * len(batches))
-    for _ in range(epochs):
-        for x, y in order.sample(batches, len(batches)):
-            x, y = (x.flip(-1), y.flip(-1)) if order.random() < 0.5 else (x, y)
-            with torch.autocast("cpu", torch.bfloat16, enabled=has_native_bfloat16(x.device)):
-                logits = net(x.contiguous(memory_format=torch.channels_last))
-            optimizer.zero_grad()
-            F.cross_entropy(logits.float(), y, ignore_index=IGNORED).backward()
-            optimizer.step()
-            schedule.step()
-    return net.state_dict()
+    """With flips."""
+    order = random.Random(0)
+    shuffled = (batch for _ in range(epochs) for batch in order.sample(batches, len(batches)))
+    flipped = ((x.flip(-1), y.flip(-1)) if order.random() < 0.5 else (x, y) for x, y in shuffled)
+    return one_cycle(net, flipped, epochs * len(batches), lr)
 
 
 CASES: dict[str, Callable[[Path, Path], Case]] = {

@@ -45,7 +45,7 @@ def baal_dropout(net: nn.Module, draws: int) -> Predictor:
 
     predict = _mean_of(MCCachingModule(MCDropoutModule(_with_dropout(net))).eval(), draws)
     # A new batch each round, or the cache would still hold the last round's.
-    return lambda x: predict(x + torch.rand(()))
+    return lambda x: predict(x + torch.rand(()).item())
 
 
 def tuned(make: Callable[[nn.Module, int], Predictor], net: nn.Module, draws: int, half: bool) -> Predictor:
@@ -53,7 +53,7 @@ def tuned(make: Callable[[nn.Module, int], Predictor], net: nn.Module, draws: in
     predict = make(copy.deepcopy(net).to(memory_format=torch.channels_last), draws)
 
     def run(x: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=half):
             return predict(x.contiguous(memory_format=torch.channels_last))
 
     return run

@@ -1,13 +1,16 @@
 """Speed beside the peers and the floor. Unless named: ResNet-50, 8 images of 224 pixels, float32.
 
-Needs `pip install torch-uncertainty==0.13.0 baal==2.1.0 laplace-torch`. The contestants of a table take turns.
+The peers need `pip install torch-uncertainty==0.13.0 baal==2.1.0 laplace-torch`. The contestants of a table take turns.
+`--offline` leaves the peers out and takes random weights, on which no time depends.
 """
 
 import argparse
 import copy
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import uqconvert as uq
-from uqconvert.hardware import has_native_bfloat16
+from uqconvert.hardware import has_native_bfloat16, resolve_device
 
 Work = dict[str, Callable[[], Any]]
 # Four draws each. Those marked True keep one set of weights, and are also timed on a single image.
@@ -39,54 +42,74 @@ SAMPLERS = {
     "sgmcmc": ({"members": 4}, False),
     "hmc": ({"members": 4, "warmup": 10, "draws": 4, "steps": 2}, False),
 }
-HALF = (False, True) if has_native_bfloat16(torch.device("cpu")) else (False,)
 
 
-def race(title: str, work: Work, rounds: int) -> None:
-    seconds = median_seconds(work, rounds)
-    first = next(iter(seconds.values()))
-    print_table(
-        [title, "Median (ms)", "Time / first row", "Speed / first row", "Added peak memory (MB)"],
-        [
-            (name, f"{1000 * s:.{int(s < 0.1)}f}", f"{s / first:.2f}", f"{first / s:.2f}", memory)
-            for (name, s), memory in zip(
-                seconds.items(), map(added_peak_megabytes, work.values()), strict=True
-            )
-        ],
-    )
+@dataclass(frozen=True)
+class Bench:
+    """`net` and `x` are on the device that is timed."""
 
+    net: nn.Module
+    x: Tensor
+    rounds: int
+    with_peers: bool
 
-def with_peer(name: str, make: Callable[..., peers.Predictor], net: nn.Module, draws: int, x: Tensor) -> Work:
-    return {name: partial(make(net, draws), x)} | {
-        f"{name}, channels last{', bfloat16' * half}": partial(peers.tuned(make, net, draws, half), x)
-        for half in HALF
-    }
+    @property
+    def halves(self) -> tuple[bool, ...]:
+        return (False, True) if has_native_bfloat16(self.x.device) else (False,)
 
+    def clock(self) -> float:
+        """An accelerator is still at work when a call returns."""
+        torch.get_device_module(self.x.device).synchronize()
+        return time.perf_counter()
 
-def with_ours(name: str, model: uq.UncertainModel, draws: int, x: Tensor) -> Work:
-    # Each precision has its own copy, and so keeps its own folded weights.
-    return {
-        name + ", bfloat16" * half: partial(
-            copy.deepcopy(model).predict, x, draws, precision="bfloat16" * half or None
+    def race(self, title: str, work: Work, longer: int = 1) -> None:
+        seconds = median_seconds(work, longer * self.rounds, self.clock)
+        first = next(iter(seconds.values()))
+        print_table(
+            [title, "Median (ms)", "Time / first row", "Speed / first row", "Added peak memory (MB)"],
+            [
+                (name, f"{1000 * s:.{int(s < 0.1)}f}", f"{s / first:.2f}", f"{first / s:.2f}", memory)
+                for (name, s), memory in zip(seconds.items(), map(self.memory, work.values()), strict=True)
+            ],
         )
-        for half in HALF
-    }
+
+    def memory(self, run: Callable[[], Any]) -> str:
+        return added_peak_megabytes(run) if self.x.is_cpu else ""
+
+    def peer(self, name: str, make: Callable[..., peers.Predictor], draws: int) -> Work:
+        if not self.with_peers:
+            return {}
+        return {name: partial(make(self.net, draws), self.x)} | {
+            f"{name}, channels last{', bfloat16' * half}": partial(
+                peers.tuned(make, self.net, draws, half), self.x
+            )
+            for half in self.halves
+        }
+
+    def ours(self, name: str, model: uq.UncertainModel, draws: int) -> Work:
+        # Each precision has its own copy, and so keeps its own folded weights.
+        return {
+            name + ", bfloat16" * half: partial(
+                copy.deepcopy(model).predict, self.x, draws, precision="bfloat16" * half or None
+            )
+            for half in self.halves
+        }
 
 
-def abnn(net: nn.Module, x: Tensor, rounds: int) -> None:
-    work = with_peer("torch-uncertainty", peers.torch_uncertainty_abnn, net, 9, x)
-    work["floor"] = floor(stages_of(net), "", 9, x)
-    work |= with_ours("uqconvert", uq.convert(net, "abnn"), 9, x)
-    work |= with_ours("uqconvert, noise per element", uq.convert(net, "abnn", noise="element"), 9, x)
-    race("ABNN, 9 draws", work, rounds)
+def abnn(bench: Bench) -> None:
+    work = bench.peer("torch-uncertainty", peers.torch_uncertainty_abnn, 9)
+    work["floor"] = floor(stages_of(bench.net), "", 9, bench.x)
+    work |= bench.ours("uqconvert", uq.convert(bench.net, "abnn"), 9)
+    work |= bench.ours("uqconvert, noise per element", uq.convert(bench.net, "abnn", noise="element"), 9)
+    bench.race("ABNN, 9 draws", work)
 
 
-def dropout(net: nn.Module, x: Tensor, rounds: int) -> None:
-    work = with_peer("torch-uncertainty", peers.torch_uncertainty_dropout, net, 16, x)
-    work |= with_peer("baal with its cache", peers.baal_dropout, net, 16, x)
-    work["floor"] = floor(stages_of(net), "layer4", 16, x)
-    work |= with_ours("uqconvert", uq.convert(net, "mc-dropout", p=0.1, include="layer4.*"), 16, x)
-    race("Dropout in `layer4`, 16 draws", work, rounds)
+def dropout(bench: Bench) -> None:
+    work = bench.peer("torch-uncertainty", peers.torch_uncertainty_dropout, 16)
+    work |= bench.peer("baal with its cache", peers.baal_dropout, 16)
+    work["floor"] = floor(stages_of(bench.net), "layer4", 16, bench.x)
+    work |= bench.ours("uqconvert", uq.convert(bench.net, "mc-dropout", p=0.1, include="layer4.*"), 16)
+    bench.race("Dropout in `layer4`, 16 draws", work)
 
 
 def briefly_fitted(net: nn.Module, method: str, x: Tensor, **options: Any) -> uq.UncertainModel:
@@ -95,22 +118,28 @@ def briefly_fitted(net: nn.Module, method: str, x: Tensor, **options: Any) -> uq
     inputs = x if hasattr(net, "patch_embed") else x[..., :64, :64]
     if not (model.sampler.is_fitted() and model.plan.exact and model.has_spread()):
         with warnings.catch_warnings(action="ignore"):
-            uq.finetune(model, (inputs, torch.arange(len(x))), 1, lr=1e-4, batch_size=2, progress=False)
+            data = inputs, torch.arange(len(x))
+            uq.finetune(model, data, 1, lr=1e-4, batch_size=2, device=x.device, progress=False)
     return model
 
 
-def passes(net: nn.Module, x: Tensor, rounds: int) -> None:
+def passes(bench: Bench) -> None:
+    net, x = bench.net, bench.x
     head = uq.convert(net, "mc-dropout", start="fc")
     work = {"source": partial(net, x), "mc-dropout before the head, 100 draws": partial(head.predict, x, 100)}
     for name in ("batch-ensemble", "packed"):
         work[f"{name}, 4 members in the last stage"] = partial(briefly_fitted(net, name, x).predict, x)
     for name in ("mimo", "laplace"):
         work[name] = partial(briefly_fitted(net, name, x).predict, x)
-    race("Against one eager pass", work, rounds)
+    bench.race("Against one eager pass", work)
 
 
-def distance_from_floor(net: nn.Module, x: Tensor, rounds: int) -> None:
-    nets = {"ResNet-50": net, "ViT-S/16": timm.create_model("vit_small_patch16_224").eval()}
+def distance_from_floor(bench: Bench) -> None:
+    x = bench.x
+    nets = {
+        "ResNet-50": bench.net,
+        "ViT-S/16": timm.create_model("vit_small_patch16_224").eval().to(x.device),
+    }
     stages = {name: stages_of(each) for name, each in nets.items()}
 
     def cells(method: str, name: str) -> list[str]:
@@ -125,7 +154,7 @@ def distance_from_floor(net: nn.Module, x: Tensor, rounds: int) -> None:
                 "floor": floor(stages[name], model.plan.start, 4, batch),
                 "ours": partial(model.predict, batch, 4),
             }
-            seconds = median_seconds(work, rounds * (1 + 2 * index))
+            seconds = median_seconds(work, bench.rounds * (1 + 2 * index), bench.clock)
             ratios[index] = f"{seconds['ours'] / seconds['floor']:.2f}"
         return ratios
 
@@ -135,24 +164,28 @@ def distance_from_floor(net: nn.Module, x: Tensor, rounds: int) -> None:
     )
 
 
-def small(net: nn.Module, x: Tensor, rounds: int) -> None:
-    mlp = nn.Sequential(nn.Linear(13, 50), nn.ReLU(), nn.Dropout(0.05), nn.Linear(50, 1))
-    model, row = uq.convert(mlp, "mc-dropout", task="regression", tau=1.0), torch.randn(1, 13)
+def small(bench: Bench) -> None:
+    mlp = nn.Sequential(nn.Linear(13, 50), nn.ReLU(), nn.Dropout(0.05), nn.Linear(50, 1)).to(bench.x.device)
+    model, row = (
+        uq.convert(mlp, "mc-dropout", task="regression", tau=1.0),
+        torch.randn(1, 13).to(bench.x.device),
+    )
     work = {
         "a plain loop": lambda: torch.var_mean(torch.stack([mlp(row) for _ in range(1000)]), 0),
         "uqconvert": partial(model.predict, row, 1000),
     }
-    race("1,000 draws of a 13-50-1 MLP on one row", work, 3 * rounds)
+    bench.race("1,000 draws of a 13-50-1 MLP on one row", work, longer=3)
     in_a_row = {name: lambda run=run: [run() for _ in range(20)] for name, run in work.items()}
     print()
-    race("The same, 20 calls in a row", in_a_row, rounds)
+    bench.race("The same, 20 calls in a row", in_a_row)
 
 
-def step(net: nn.Module, x: Tensor, rounds: int) -> None:
-    source, model, y = copy.deepcopy(net).train(), uq.convert(net, "abnn").train(), torch.arange(len(x))
+def step(bench: Bench) -> None:
+    source, model = copy.deepcopy(bench.net).train(), uq.convert(bench.net, "abnn").train()
+    x, y = bench.x, torch.arange(len(bench.x)).to(bench.x.device)
 
     def stepper(groups: Any, loss: Callable[[], Tensor]) -> Callable[[], None]:
-        optimizer = torch.optim.SGD(groups, lr=1e-4, momentum=0.9, fused=True)
+        optimizer = torch.optim.SGD(groups, lr=1e-4, momentum=0.9, fused=x.is_cpu or x.is_cuda)
 
         @torch.enable_grad()
         def run() -> None:
@@ -166,20 +199,22 @@ def step(net: nn.Module, x: Tensor, rounds: int) -> None:
         "source, all weights": stepper(source.parameters(), lambda: F.cross_entropy(source(x), y)),
         "abnn": stepper(model.param_groups(1e-4), lambda: model.loss(x, y)),
     }
-    race("One training step", work, rounds)
+    bench.race("One training step", work)
 
 
-def files(net: nn.Module, x: Tensor, rounds: int) -> None:
+def files(bench: Bench) -> None:
+    net = bench.net
     with tempfile.TemporaryDirectory() as folder:
         uq.save(uq.convert(net, "abnn"), path := Path(folder, "model.safetensors"))
         work = {"convert": partial(uq.convert, net, "abnn"), "load": partial(uq.load, path)}
-        race("ABNN, after imports", {"one eager pass": partial(net, x), **work}, rounds)
+        bench.race("ABNN, after imports", {"one eager pass": partial(net, bench.x), **work})
 
 
-def laplace(net: nn.Module, x: Tensor, rounds: int) -> None:
-    import laplace_peer
+def laplace(bench: Bench) -> None:
+    if bench.with_peers:
+        import laplace_peer
 
-    laplace_peer.beside_peer()
+        laplace_peer.beside_peer()
 
 
 GROUPS = {
@@ -198,10 +233,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="*", default=list(GROUPS), choices=list(GROUPS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="cpu", help="or auto, cuda, mps")
+    parser.add_argument("--offline", action="store_true")
     arguments = parser.parse_args()
-    net, x = timm.create_model("resnet50", pretrained=True).eval(), torch.randn(8, 3, 224, 224)
+    device, online = resolve_device(arguments.device), not arguments.offline
+    net, x = timm.create_model("resnet50", pretrained=online).eval(), torch.randn(8, 3, 224, 224)
+    bench = Bench(net.to(device), x.to(device), arguments.rounds, with_peers=online)
     for group in arguments.groups:
-        GROUPS[group](net, x, arguments.rounds)
+        GROUPS[group](bench)
         print()
 
 
