@@ -97,7 +97,7 @@ WRONG = {
     "flat": lambda x: x.flatten(1)[:, 0],
     "meta": lambda x: x.to("meta"),
     "two": lambda x: (x, x),
-    "keyword": lambda x: {"pixels": x},
+    "keywords": lambda x: {"pixels": x, "voxels": x},
 }
 
 
@@ -118,7 +118,7 @@ def test_no_wrong_input_ends_in_a_raw_error(method, tmp_path):
     model = fitted(FIRST_CASE_OF_METHOD[method], NET, (6,))
     for wrong in WRONG.values():
         for call in calls(model, wrong(X), Y, tmp_path):
-            with pytest.raises(uq.UQError, match=r"inputs of shape|meta device"):
+            with pytest.raises(uq.UQError, match=r"inputs of shape|meta device|unclear which"):
                 call()
     # One batch among others, where the first gives no hint.
     late = [(X[:48], Y[:48]), (X[48:96, :2], Y[48:96])]

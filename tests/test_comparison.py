@@ -124,7 +124,7 @@ def test_the_commands_keep_users_text_as_text(capsys, tmp_path, monkeypatch):
     )
     assert (
         len(rows) == 10
-        and rows[0]["input"].startswith("'=")
+        and rows[0]["input"].startswith("./=")
         and rows[0]["class"] in {"'=1+1", "<script>", "'007", "'@a"}
     )
     assert set(json.loads(rows[0]["prediction_set"])) <= set(names) and rows[0]["is_ood"] in ("True", "False")

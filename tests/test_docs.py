@@ -62,8 +62,8 @@ def test_the_readmes_commands(tiny, capsys):
     commands = [command[1:] for command in commands if command[0] == "uqconvert"]
     smaller = {
         "abnn": ["--input-size", 32],
+        "calibrate": ["--input-size", 32],
         "compare": ["--input-size", 32, "--method", "laplace"],
-        "export": ["--samples", 2],
     }
     assert len(commands) > 4
     for command in commands:
