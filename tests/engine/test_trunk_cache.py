@@ -68,6 +68,30 @@ def test_a_finetune_runs_the_trunk_once_and_gives_the_same_weights(stems, monkey
     assert_close(kept, tuned(), atol=1e-4, rtol=1e-3)
 
 
+def test_tuning_the_prior_of_laplace_runs_the_trunk_once_and_chooses_the_same(stems, monkeypatch):
+    x, y = labelled(filled(TinyResNet()), SHAPE)
+
+    def calibrated():
+        model = uq.finetune(converted("laplace"), (x + 1, y), progress=False)
+        stems.clear()
+        return uq.calibrate(model, (x, y), coverage=None, false_alarm=None).predict(x).probs
+
+    kept = calibrated()
+    # The guard runs the source too.
+    assert len(x) <= sum(stems) < 3 * len(x)
+    monkeypatch.setattr(trunk_cache, "_FEWEST_ACTIVATIONS", 2**30)
+    assert_close(kept, calibrated())
+
+
+@pytest.mark.parametrize("detector", ["auto", "mahalanobis", "early-features"])
+def test_features_are_recorded_whether_or_not_the_stem_is_kept(detector):
+    x, y = labelled(filled(TinyResNet()), SHAPE)
+    model = uq.calibrate(converted("mc-dropout"), (x, y), detector=detector, false_alarm=0.1)
+    with keeping_trunks():
+        got = [model.predict(x).ood_score, model.predict(x.flip(0)).ood_score.flip(0)]
+    assert_close(got, [model.predict(x).ood_score] * 2, atol=1e-3, rtol=1e-3)
+
+
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(trunk_cache, "MEMORY_BYTES", 10_000)
     model, x = converted(), batch(SHAPE, 64)

@@ -67,8 +67,8 @@ def recording_nothing() -> Iterator[None]:
         _recording.reset(token)
 
 
-def is_recording() -> bool:
-    return _recording.get() is not None
+def recorded_paths() -> frozenset[str]:
+    return frozenset() if (features := _recording.get()) is None else features.paths
 
 
 def _hook(path: str, layer: nn.Module, args: Any, kwargs: Any) -> None:

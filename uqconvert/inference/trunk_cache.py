@@ -19,7 +19,7 @@ from uqconvert.graph.layers import kind_of, updates_statistics
 from uqconvert.graph.tracing import Trace
 from uqconvert.hardware import generators_kept
 from uqconvert.inference.agreement import agree
-from uqconvert.inference.features import is_recording, record
+from uqconvert.inference.features import record, recorded_paths
 from uqconvert.inference.fingerprint import checksum
 from uqconvert.torch_internals import tensors_of
 
@@ -58,18 +58,21 @@ def keeping_trunks() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class SplitTrunk:
-    """`stem` gives one tensor with a row for each example, and `rest` takes that and the inputs."""
+    """`stem` gives one tensor with a row for each example, and `rest` takes that and the inputs.
+
+    `later_taps` are the paths of the features that are recorded after the stem alone.
+    """
 
     stem: Callable[..., Tensor]
     rest: Callable[..., tuple[Any, ...]]
     identity: str
+    later_taps: frozenset[str]
 
     def __call__(self, tensors: Sequence[Tensor], cache: TrunkCache) -> tuple[Any, ...]:
         device = tensors[0].device
         precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         keys = [(self.identity, device, precision, row) for row in _row_hashes(tensors)]
-        # Features are recorded as the stem runs.
-        if not is_recording() and all(key in cache.rows for key in keys):
+        if recorded_paths() <= self.later_taps and all(key in cache.rows for key in keys):
             return self.rest(_stacked([cache.rows[key] for key in keys]), *tensors)
         value = self.stem(*tensors)
         for key, row in zip(keys, value.detach(), strict=True):
@@ -118,6 +121,10 @@ def split_trunk(
         return any(_learns_or_is_random(each) for each in _with_folded(modules(node)))
 
     fixed = next((at for at, node in enumerate(trunk) if training and changes(node)), len(trunk))
+    taps = traced.graph.find_nodes(op="call_function", target=record)
+    if len(taps) == 1 and taps[0] in trunk:
+        # A stem that records a feature can never be skipped. Several taps would leave too short a one.
+        fixed = min(fixed, trunk.index(taps[0]))
     heavy = {
         node for node in trunk if any(kind_of(m) in ("linear", "conv") for m in _with_folded(modules(node)))
     }
@@ -143,7 +150,8 @@ def split_trunk(
         tensors += [traced.tensor(node) for node in steps if node.op == "get_attr"]
         code = repr([(n.target, fx.map_arg((n.args, n.kwargs), lambda arg: str(arg.target))) for n in steps])
         distinct = {str(number): t for number, t in enumerate(dict.fromkeys(tensors))}
-        return SplitTrunk(stem, rest, checksum(distinct, code + repr(layers)))
+        later_taps = {str(tap.args[0]) for tap in taps} - {str(tap.args[0]) for tap in taps if tap in before}
+        return SplitTrunk(stem, rest, checksum(distinct, code + repr(layers)), frozenset(later_taps))
     return None
 
 
