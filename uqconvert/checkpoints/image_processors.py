@@ -39,8 +39,9 @@ def own_data_config(source: str, net: Any, **where: Any) -> dict[str, Any]:
             raise OSError("it was not loaded from a folder or the hub")
         processor = library().AutoImageProcessor.from_pretrained(source, trust_remote_code=False, **where)
     except (OSError, ValueError) as error:
+        cause = brief(error).partition(". ")[0]
         warn(
-            f"The image processor of this {type(net).__name__} was not found ({brief(error, 80)}), so its preprocessing is unknown. "
+            f"The image processor of this {type(net).__name__} was not found ({cause}), so its preprocessing is unknown. "
             "Unless you give the mean and std, pixels go from 0 to 1. Pass --mean and --std, or the processor as preprocessing=."
         )
         return {}
