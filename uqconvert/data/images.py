@@ -39,8 +39,10 @@ def warn_unreadable(errors: Sequence[UnreadableImage], total: int) -> None:
 
 def decode(path: str | Path) -> Image.Image:
     """Decode a file, upright, in its own mode."""
+    # Pillow raises for a format that it does not know, as AVIF is before 11.3.
+    formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=formats) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise ValueError(f"{image.width} x {image.height} is over {MAX_IMAGE_PIXELS:,} pixels")
             image.load()
