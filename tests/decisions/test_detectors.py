@@ -145,7 +145,7 @@ def test_onnx_gives_the_same_scores_at_another_batch_size(name, tmp_path):
         (*o.features.values(), o.log_probs) for o in (observed(n, n, names=names) for n in (3, 7))
     )
     shapes = [{0: torch.export.Dim.DYNAMIC}] * 4
-    torch.onnx.export(Scoring().eval(), example, tmp_path / "m.onnx", dynamic_shapes=shapes, verbose=False)
+    torch.onnx.export(Scoring().eval(), example, tmp_path / "m.onnx", dynamic_shapes=shapes, dynamo=True)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     (got,) = session.run(None, {i.name: t.numpy() for i, t in zip(session.get_inputs(), test, strict=True)})
     torch.testing.assert_close(torch.tensor(got), Scoring()(*test), atol=1e-3, rtol=1e-3)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import timm
 import torch
-from networks import TinyResNet, batch, filled, mlp
+from networks import TinyResNet, batch, filled, labelled, mlp
 from torch import nn
 from torch.testing import assert_close
 
@@ -75,6 +75,17 @@ def test_batched_draws_equal_looped_ones_and_a_longer_run_extends_a_shorter(meth
     assert_close(many, model.sample(x, samples=300, fast=False))
     assert_close(many[:5], model.sample(x, samples=5))
     assert not torch.allclose(many[:5], model.sample(x, samples=5, seed=1))
+
+
+@pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
+@pytest.mark.parametrize("method", ["batch-ensemble", "lp-bnn", "lora-ensemble", "snapshot"])
+def test_many_members_are_batched_and_equal_looped_ones(method):
+    net, x = filled(mlp()), batch((6,))
+    model = uq.convert(net, method, members=16)
+    uq.finetune(model, labelled(net, (6,)), batch_size=2, progress=False)
+    draws = model.sample(x)
+    assert all(built.batches_draws for built in model.sampler.runner.built.values())
+    assert_close(draws, model.sample(x, fast=False))
 
 
 def test_noise_for_each_input_is_opt_in():

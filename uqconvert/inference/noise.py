@@ -66,6 +66,12 @@ class Draw:
     blocks: dict[Any, tuple[int, Tensor]] = field(default_factory=dict, repr=False, compare=False)
     tables: dict[str, tuple[Any, Tensor]] = field(default_factory=dict, repr=False, compare=False)
 
+    def select(self, members: Tensor) -> Tensor:
+        """The member's row. Under `torch.vmap`, torch 2.8 cannot index with a tensor that has no axes."""
+        if isinstance(self.member, Tensor):
+            return members.index_select(0, self.member.view(1))[0]
+        return members[self.member]
+
     def normal(self, site: str, shape: Sequence[int], like: Tensor) -> Tensor:
         return self._noise(torch.randn, site, tuple(shape), like.device).to(like.dtype)
 

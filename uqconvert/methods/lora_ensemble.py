@@ -50,7 +50,7 @@ class _Update(NoiseLayer):
         if self.draw is None:  # The mean of the members' updates is one of a higher rank.
             down, up = self.down.flatten(0, 1), self.up.transpose(0, 1).flatten(1, 2) / len(self.up)
         else:
-            down, up = self.down[self.draw.member], self.up[self.draw.member]
+            down, up = self.draw.select(self.down), self.draw.select(self.up)
         apply = self.convolve or F.linear
         return y + apply(apply(x, down, None, *self.geometry), up)
 
@@ -78,7 +78,7 @@ class MemberHead(Variation):
         return [join(self.path, name) for name in ("weight", "bias")]
 
     def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
-        return dict(zip(self.names(), (self.weight[draw.member], self.bias[draw.member]), strict=True))
+        return dict(zip(self.names(), map(draw.select, (self.weight, self.bias)), strict=True))
 
     def centre(self, net: nn.Module) -> dict[str, Tensor]:
         return dict(zip(self.names(), (mean_of(self.weight), mean_of(self.bias)), strict=True))

@@ -43,7 +43,7 @@ class LatentFactors(Factors):
         with torch.autocast(self.r_offset.device.type, enabled=False):
             if draw is None:
                 return self.decoder(self.posterior(self.r_offset)[0].mean(0))
-            mean, log_variance = self.posterior(self.r_offset[draw.member])
+            mean, log_variance = self.posterior(draw.select(self.r_offset))
             return self.decoder(mean + (log_variance / 2).exp() * draw.normal(self.site, mean.shape, mean))
 
     def penalty(self) -> Tensor:

@@ -86,7 +86,7 @@ class Heads(Variation):
         return self._names
 
     def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
-        return {name: values[draw.member] for name, values in zip(self._names, self.values, strict=True)}
+        return {name: draw.select(values) for name, values in zip(self._names, self.values, strict=True)}
 
     def centre(self, net: nn.Module) -> dict[str, Tensor]:
         return {name: mean_of(values) for name, values in zip(self._names, self.values, strict=True)}

@@ -68,7 +68,7 @@ class MemberNorm(Variation):
 
     def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
         # Each statistic is a view, so that train mode updates this member's row.
-        return {join(self.path, name): getattr(self, name)[draw.member] for name in self.attributes}
+        return {join(self.path, name): draw.select(getattr(self, name)) for name in self.attributes}
 
     def centre(self, net: nn.Module) -> dict[str, Tensor]:
         return {join(self.path, name): mean_of(getattr(self, name)) for name in self.attributes}
@@ -130,7 +130,9 @@ class WeightSets(Variation):
             setattr(self, _buffer_name(name), self.stored(name).new_empty(0))
 
     def tensors(self, net: nn.Module, draw: Draw) -> dict[str, Tensor]:
-        return {} if draw.seed is None or not self.count else self.values(draw.member)
+        if draw.seed is None or not self.count:
+            return {}
+        return {name: draw.select(self.stored(name)) for name in self._names}
 
 
 def _buffer_name(name: str) -> str:

@@ -54,7 +54,7 @@ class Factors(nn.Module):
 
 
 def _pick(members: Tensor, draw: Draw | None) -> Tensor:
-    return members.mean(0) if draw is None else members[draw.member]
+    return members.mean(0) if draw is None else draw.select(members)
 
 
 class FactoredWeight(Variation):
