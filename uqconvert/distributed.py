@@ -35,7 +35,14 @@ def joined() -> Iterator[None]:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    # In torch 2.8, gloo's C++ code greets on standard output, which is for results.
+    output = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
     try:
         yield
     finally:
