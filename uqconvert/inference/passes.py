@@ -15,6 +15,7 @@ from uqconvert.inference.fused import FusedConv
 from uqconvert.torch_internals import AnyBatchNorm, has_hooks, is_erased
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
+_GROUP_NORMS = (F.group_norm, torch.group_norm)
 _ADDS = (operator.add, torch.add, "add", "add_")
 
 
@@ -41,6 +42,18 @@ def allow_any_layout(trace: Trace) -> None:
     for node in trace.graph.find_nodes(op="call_method", target="view"):
         if not node.meta["storage"] & written and not isinstance(node.args[-1], torch.dtype):
             node.target = "reshape"
+
+
+def contiguous_group_norms(trace: Trace) -> None:
+    """On a channels-last input that needs no gradient, torch 2.8 crashes in a group norm's backward pass."""
+    for node in list(trace.graph.nodes):
+        layers = () if (module := trace.module(node)) is None else module.modules()
+        if node.target in _GROUP_NORMS or any(isinstance(layer, nn.GroupNorm) for layer in layers):
+            for x in (each for each in node.all_input_nodes if len(each.meta["shape"] or ()) == 4):
+                with trace.graph.inserting_before(node):
+                    copy = trace.graph.call_method("contiguous", (x,))
+                copy.meta.update(x.meta, mutates=set())
+                node.replace_input_with(x, copy)
 
 
 def fuse_convolutions(

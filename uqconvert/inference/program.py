@@ -41,6 +41,8 @@ class Program:
     ) -> None:
         traced = trace(net, example)
         passes.drop_identities(traced)
+        if fuse and training:
+            passes.contiguous_group_norms(traced)
         taps = add_taps(traced, tapped)
         random = random_nodes(traced, slots)
         self.fuses, self.tapped, self.taps_in_tail = fuse, set(taps.values()), bool(random & taps.keys())
