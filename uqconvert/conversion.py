@@ -77,7 +77,7 @@ def convert(
     sources: list[Any] = list(net) if isinstance(net, list | tuple) else [net]
     task = task_for(sources, task)
     method, task_options = _split_options(method, task or "classification", options)
-    common = {
+    common: dict[str, Any] = {
         "example_input": example_input,
         "task": task,
         "preprocessing": preprocessing,
@@ -87,7 +87,8 @@ def convert(
     }
 
     def convert_part(*arguments: Any, **own: Any) -> UncertainModel:
-        part = convert(*arguments, **common | {"num_classes": num_classes, "seed": seed} | task_options | own)
+        settings: dict[str, Any] = common | {"num_classes": num_classes, "seed": seed} | task_options | own
+        part = convert(*arguments, **settings)
         _check_takes_graphs(method, part.origin.probe.whole)
         return part
 
