@@ -24,6 +24,10 @@ def with_label(sets, label):
 
 @pytest.mark.parametrize("name", saved_jobs.JOBS)
 def test_an_earlier_job_gives_its_predictions_record_and_plan(name):
+    if name == "transformers-image":
+        pytest.importorskip(
+            "transformers", "5", reason="the file has the names that transformers 5 gives a ViT"
+        )
     job, path = saved_jobs.JOBS[name], saved_jobs.JOBS_FOLDER / f"{name}.safetensors"
     model = uq.load(path, base=job.base()) if job.base else uq.load(path)
     expected = json.loads(path.with_suffix(".json").read_text())
