@@ -103,6 +103,21 @@ def test_the_command_prints_and_writes_once(folder, tmp_path, capsys):
     assert two["model"]["nll"] == pytest.approx(one["model"]["nll"], rel=1e-4)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists threads through /proc")
+def test_no_thread_of_the_group_is_left_to_abort_the_exit(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "from pathlib import Path\n"
+        "from uqconvert.distributed import joined\n"
+        "def gloo(): return sum('gloo' in p.read_text() for p in Path('/proc/self/task').glob('*/comm'))\n"
+        "with joined():\n"
+        "    import torch.distributed.nn\n"
+        "    during = gloo()\n"
+        "assert during and not gloo()\n"
+        "print('ended')\n"
+    )
+    assert torchrun(script).stdout.count("ended") == 2
+
+
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
 def test_predict_rank_and_drift_share_their_work(tmp_path, capsys):
     # At this size a batch holds 8 images, so both processes get several.

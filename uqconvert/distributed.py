@@ -1,5 +1,6 @@
 """What changes when torchrun has started several processes. With one, every function here is the identity."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ def joined() -> Iterator[None]:
     """Join the processes that torchrun describes in the environment, each on its own GPU if there are any."""
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    # Imported later, it would keep the group in default arguments, and gloo's threads could then abort the exit.
+    importlib.import_module("torch.distributed.nn")
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     # In torch 2.8, gloo's C++ code greets on standard output, which is for results.
     output = os.dup(1)

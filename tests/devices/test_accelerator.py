@@ -24,6 +24,7 @@ DEVICE = resolve_device(os.environ.get("UQCONVERT_TEST_DEVICE", "auto"))
 pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="no accelerator")
 SHAPE, METHODS = (3, 8, 8), {"source": Case("source"), **FIRST_CASE_OF_METHOD}
 PAIRS = [(method, name) for method, case in METHODS.items() for name, job in JOBS.items() if job.is_for(case)]
+PAIRS.remove(("mcbn", "tokens"))  # The tagger has no BatchNorm.
 QUICK = {"epochs": 1, "batch_size": 12, "progress": False}
 
 
