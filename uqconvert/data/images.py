@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 from PIL import Image, ImageOps
@@ -37,12 +38,16 @@ def warn_unreadable(errors: Sequence[UnreadableImage], total: int) -> None:
         warn(f"{len(errors)} of {total} images are unreadable and were left out: {names}.")
 
 
+@cache
+def _known_formats() -> tuple[str, ...]:
+    """Pillow raises for a format that it does not know, as AVIF is before 11.3."""
+    return tuple(name for name in _FORMATS if name in Image.registered_extensions().values())
+
+
 def decode(path: str | Path) -> Image.Image:
     """Decode a file, upright, in its own mode."""
-    # Pillow raises for a format that it does not know, as AVIF is before 11.3.
-    formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
     try:
-        with Image.open(path, formats=formats) as image:
+        with Image.open(path, formats=_known_formats()) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise ValueError(f"{image.width} x {image.height} is over {MAX_IMAGE_PIXELS:,} pixels")
             image.load()
