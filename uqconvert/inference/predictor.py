@@ -20,19 +20,20 @@ from uqconvert.graph.inputs import Inputs, with_main_output
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.rewriting import first_argument, first_weight
 from uqconvert.hardware import computing_in, resolve_precision
+from uqconvert.inference.criterion import criterion_for
 from uqconvert.inference.deciding import decided, features_for, finite_rows
 from uqconvert.inference.early_stopping import draws_as_needed
-from uqconvert.inference.mismatch import beside, explaining, noted, on_device, require_same_outputs
+from uqconvert.inference.mismatch import beside, explaining, noted, on_device
 from uqconvert.inference.noise import DeviceSeed
 from uqconvert.inference.sampler import NoiselessSampler, Request, Sampler
 from uqconvert.inference.source import held_source, like_the_source
+from uqconvert.inference.spread import differs, draws_differ
 from uqconvert.inference.state import Calibration, Origin, State
 from uqconvert.inference.stateful import S_co, Stateful
 from uqconvert.inference.views import Views, check_views
 from uqconvert.messages import warn
 from uqconvert.tasks.prediction import Draws, Prediction, joined
 
-_PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS = 2**16, 64
 HOW_TO_FIT = "Call uq.finetune(model, data), or pass --data and --finetune."
 # The models whose noise this thread has switched off.
 _without_noise: ContextVar[tuple[nn.Module, ...]] = ContextVar("without_noise", default=())
@@ -327,7 +328,7 @@ class Predictor(Stateful[S_co]):
         for chunk in self.unchecked_draws(inputs, request):
             first = chunk.outputs[0] if first is None else first
             # It stays a tensor until the end, so that the host never waits for an accelerator in between.
-            differ = _differs(chunk, first) if differ is None else differ | _differs(chunk, first)
+            differ = differs(chunk, first) if differ is None else differ | differs(chunk, first)
             yield chunk
         if not differ:
             self.require_spread()
@@ -355,23 +356,7 @@ class Predictor(Stateful[S_co]):
 
     def has_spread(self, inputs: Inputs | None = None) -> bool:
         """Whether the draws differ, on the probe by default."""
-        inputs, count = inputs or self.probe_inputs(), min(self.sampler.count(None), 64)
-        # At a low rate, one seed's draws may all drop nothing from a small network.
-        size = sum(parameter.numel() for parameter in self.parameters())
-        seeds = min(1 + _PARAMETERS_FOR_ONE_SEED // max(size, 1), _MOST_SEEDS)
-        requests = (Request(count, seed, plain=True) for seed in range(seeds))
-        with self.evaluating(), torch.no_grad():
-            first = None
-            for chunk in (chunk for request in requests for chunk in self.sampler.draws(inputs, request)):
-                first = chunk.outputs[0] if first is None else first
-                if not chunk.outputs.isfinite().all() and self.sampler.centre(inputs).isfinite().all():
-                    raise UQError(
-                        f"The draws of this {self.plan.method} model are NaN or infinite.",
-                        "Use less noise, a later start or more data.",
-                    )
-                if _differs(chunk, first):
-                    return True
-        return False
+        return draws_differ(self.sampler, inputs or self.probe_inputs(), self.plan.method)
 
     def require_spread(self) -> None:
         self.require_fitted()
@@ -398,29 +383,7 @@ class Predictor(Stateful[S_co]):
         with both sets of logits divided by `softening`."""
         inputs, likelihood, request = self.inputs(x), self._state.task.likelihood, self.request(training=True)
         targets, teacher = (beside(inputs, name, each) for name, each in (("y", y), ("teacher", teacher)))
-        if targets is None and teacher is None:
-            raise UQError("The loss needs targets.", "Pass y, or a teacher's outputs as teacher=.")
-        if (mask := self.mask(inputs)) is not None:
-            targets, teacher = (
-                None if each is None else likelihood.masked(each, mask) for each in (targets, teacher)
-            )
-        share = 0.0 if teacher is None else 1.0 if targets is None else distil
-
-        def criterion(
-            outputs: Tensor, rows: Tensor | None = None, class_weights: Tensor | None = None
-        ) -> Tensor:
-            terms = []
-            if targets is not None and share < 1:
-                terms.append(
-                    (1 - share)
-                    * likelihood.loss(outputs, targets if rows is None else targets[rows], class_weights)
-                )
-            if teacher is not None and share > 0:
-                taught = teacher if rows is None else teacher[rows]
-                require_same_outputs(taught, outputs, likelihood.point_estimate(outputs))
-                terms.append(share * likelihood.divergence(outputs, taught, class_weights, softening))
-            return sum(terms[1:], terms[0])
-
+        criterion = criterion_for(likelihood, targets, teacher, self.mask(inputs), distil, softening)
         with explaining(self, inputs), self.sampler.serving(request), self._statistics_for(inputs):
             return (
                 self.sampler.loss(inputs, criterion)
@@ -453,8 +416,3 @@ class Predictor(Stateful[S_co]):
             return None
         state = State(self._state.task, self.schema)
         return Predictor(sampler, replace(self.plan, method="partner alone"), self.origin, state)
-
-
-def _differs(chunk: Draws, first: Tensor) -> Tensor:
-    differs = (chunk.outputs != first).any()
-    return differs if chunk.spread is None else differs | chunk.spread.variance().any()
