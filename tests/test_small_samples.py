@@ -44,7 +44,7 @@ def test_the_worst_split_of_a_regression_is_within_a_quarter_of_no_calibration(e
     assert worst_split(model, line, examples, test) < 1.25 * nll(model, test)
 
 
-@pytest.mark.parametrize(("factor", "width"), [(1.8, 0.4), (0.4, 0.3), (5, 0.4)])
+@pytest.mark.parametrize(("factor", "width"), [(1.8, 0.7), (0.4, 0.3), (5, 0.7)])
 @pytest.mark.parametrize("examples", [30, 3000])
 def test_the_temperature_is_the_mode_of_its_posterior(factor, width, examples):
     generator = torch.Generator().manual_seed(0)
@@ -53,10 +53,25 @@ def test_the_temperature_is_the_mode_of_its_posterior(factor, width, examples):
     fitted = Classification(outputs=5).calibrated([LabelledDraws([Draws(logits[None])], y)]).temperature
 
     def energy(log):
-        return F.cross_entropy(logits / log.exp(), y, reduction="sum") + (log / width).clamp_max(2) ** 2 / 2
+        return F.cross_entropy(logits / log.exp(), y, reduction="sum") + (log / width) ** 2 / 2
 
     assert math.log(fitted) == pytest.approx(min(torch.linspace(-2, 2, 401), key=energy).item(), abs=0.01)
     assert examples < 3000 or fitted == pytest.approx(factor, rel=0.05)
+
+
+@pytest.mark.parametrize("factor", [2, 2.5])
+@pytest.mark.parametrize("examples", [40, 100])
+def test_the_prior_costs_an_overconfident_network_little(factor, examples):
+    generator = torch.Generator().manual_seed(0)
+    honest = 4 * torch.randn(3000, 2, generator=generator)
+    y, logits = torch.multinomial(honest.softmax(1), 1, generator=generator)[:, 0], factor * honest
+    grid, ratios = torch.logspace(0, 1, 41), []
+    for rows in torch.randint(3000, (SPLITS, examples), generator=generator):
+        held = [LabelledDraws([Draws(logits[None, rows])], y[rows])]
+        fitted = Classification(outputs=2).calibrated(held, quiet=True).temperature
+        likeliest = min(grid, key=lambda t, rows=rows: F.cross_entropy(logits[rows] / t, y[rows]))
+        ratios.append(F.cross_entropy(logits / fitted, y) / F.cross_entropy(logits / likeliest, y))
+    assert torch.stack(ratios).mean() < 1.02
 
 
 @pytest.mark.parametrize(

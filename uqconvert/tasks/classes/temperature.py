@@ -13,10 +13,9 @@ from uqconvert.tasks.prediction import Draws, LabelledDraws, narrowed
 from uqconvert.tasks.search import minimise_positive
 
 _TEMPERATURES = (0.05, 50.0)
-# The prior's standard deviations for log T. Below 1 it is tighter: one unseen error costs more there.
-_SHARPER, _SOFTER = 0.3, 0.4
-# Some networks are far too sure, so past this many deviations above 1 the prior is flat.
-_FLAT_FROM = 2.0
+# The prior's standard deviations for log T. Too low a temperature costs far more than too high a one, and
+# trained networks often need 2 or 3, so it is tight below 1 and wide above.
+_SHARPER, _SOFTER = 0.3, 0.7
 # An NLL above this share of a uniform guess's means that the outputs say next to nothing about the labels.
 _NEAR_GUESSING = 0.98
 
@@ -39,14 +38,9 @@ def fit_temperature(likelihood: Categorical, batches: Sequence[LabelledDraws], q
 
     def energy(temperature: float) -> float:
         deviation = math.log(temperature) / (_SOFTER if temperature > 1 else _SHARPER)
-        return count * nll(temperature) + min(deviation, _FLAT_FROM) ** 2 / 2
+        return count * nll(temperature) + deviation**2 / 2
 
-    # The posterior may have a mode on each side of where the prior turns flat.
-    (lowest, highest), edge = _TEMPERATURES, math.exp(_FLAT_FROM * _SOFTER)
-    modes = [1.0, minimise_positive(energy, lowest, edge)]
-    if nll(1.05 * edge) < nll(edge):
-        modes.append(minimise_positive(energy, edge, highest))
-    chosen = min(modes, key=energy)
+    chosen = min(1.0, minimise_positive(energy, *_TEMPERATURES), key=energy)
     if not quiet and nll(chosen) > _NEAR_GUESSING * math.log(parts[0].classes):
         warn(
             "The model is barely better than a guess on the validation data, so the temperature fitted to it "
