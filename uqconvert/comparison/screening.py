@@ -1,7 +1,7 @@
 """A short trial on a little data, which drops a method that cannot catch the leader."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from uqconvert.comparison.verdicts import Entry
 from uqconvert.data.base import Data
 from uqconvert.errors import UQError
 from uqconvert.evaluation.harm import rise
-from uqconvert.evaluation.tuning import hold_draws, losses_of, some_of
+from uqconvert.evaluation.tuning import SHARES, hold_draws, losses_of, noise_unlimited, some_of
 from uqconvert.fitting.finetuning import finetune
 from uqconvert.fitting.guard import unguarded
 from uqconvert.inference.predictor import Predictor
@@ -41,12 +41,8 @@ class Screen:
         settings.update(epochs=1, progress=False)
         model = fresh().to(self.source.device)
         try:
-            with unguarded():
-                finetune(
-                    model,
-                    some_of(self.train, _TRAINING_EXAMPLES),
-                    **settings,
-                )
+            with unguarded(), noise_unlimited():
+                finetune(model, some_of(self.train, _TRAINING_EXAMPLES), **settings)
             gain = rise(self._losses(model), self._source_losses)
         except UQError:
             return  # It may only need more data.
@@ -62,4 +58,6 @@ class Screen:
     def _losses(self, model: Predictor[Sampler]) -> Tensor:
         samples = min(_DRAWS, model.count())
         held = hold_draws(model, some_of(self.val, _SCORED_EXAMPLES), _SCORED_EXAMPLES, samples)
-        return losses_of(model.task.calibrated(held, quiet=True), held)
+        # Narrowing the draws stands in for tuning the noise, and takes no pass through the network.
+        tasks = (replace(model.task, spread_factor=share).calibrated(held, quiet=True) for share in SHARES)
+        return min((losses_of(task, held) for task in tasks), key=Tensor.mean)

@@ -2,7 +2,9 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import torch
@@ -28,6 +30,7 @@ _NLL_MARGIN = 0.01
 _MOST_NLL_COST, _MOST_CONFIDENCE_COST, _EXAMPLES_FOR_LIMIT = 0.03, 0.1, 64
 # The levels of a noise that can be lowered, as shares of it.
 SHARES = (0.01, 0.1, 0.25, 0.5, 0.75, 1.0)
+_limiting = ContextVar("limiting_noise", default=True)
 
 
 def hold_draws(
@@ -169,13 +172,24 @@ def _last_harmless(harms: Callable[[int], bool], harmful: int) -> int:
     return bisect_left(range(1, harmful), True, key=harms)
 
 
+@contextmanager
+def noise_unlimited() -> Iterator[None]:
+    """For a trial whose model is thrown away. The search for a limit can cost more than the fit."""
+    token = _limiting.set(False)
+    try:
+        yield
+    finally:
+        _limiting.reset(token)
+
+
 def limit_noise(model: Predictor[Sampler], data: Data, levels: NoiseLevels) -> None:
     """Without validation data: lower the noise until it costs little on some of `data`, beside no noise at all.
 
     That finds only gross harm, so training data serves. Without labels, the cost is the confidence lost.
     """
     data, start = some_of(data, _EXAMPLES_FOR_LIMIT), levels.position(levels.current)
-    if not start or not (data.labelled or isinstance(model.task, ClassTask)) or not model.has_spread():
+    can_score = data.labelled or isinstance(model.task, ClassTask)
+    if not (_limiting.get() and start and can_score and model.has_spread()):
         return
 
     def losses() -> Tensor:
