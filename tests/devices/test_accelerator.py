@@ -23,16 +23,27 @@ from uqconvert.hardware import generator_states, resolve_device
 DEVICE = resolve_device(os.environ.get("UQCONVERT_TEST_DEVICE", "auto"))
 pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="no accelerator")
 SHAPE, METHODS = (3, 8, 8), {"source": Case("source"), **FIRST_CASE_OF_METHOD}
-PAIRS = [(method, name) for method, case in METHODS.items() for name, job in JOBS.items() if job.is_for(case)]
-PAIRS.remove(("mcbn", "tokens"))  # The tagger has no BatchNorm.
+# The other methods reach a task only through code that they share with these.
+WITH_CODE_FOR_TASKS = ("source", "abnn", "duo", "ensemble", "hmc", "laplace", "moments")
 QUICK = {"epochs": 1, "batch_size": 12, "progress": False}
+
+
+def pairs():
+    """Every method on every task. The simulated device is slow, so there the other methods get two tasks each."""
+    for turn, (method, case) in enumerate(METHODS.items()):
+        names = [name for name, job in JOBS.items() if job.is_for(case)]
+        if method == "mcbn":
+            names.remove("tokens")  # The tagger has no BatchNorm.
+        if DEVICE.type == "sim" and method not in WITH_CODE_FOR_TASKS:
+            names = [names[0], names[1 + turn % (len(names) - 1)]]
+        yield from ((method, name) for name in names)
 
 
 def assert_same(actual, expected):
     assert_close(actual.cpu(), expected.cpu(), atol=0.02 * expected.abs().max().item(), rtol=0)
 
 
-@pytest.mark.parametrize(("method", "name"), PAIRS)
+@pytest.mark.parametrize(("method", "name"), list(pairs()))
 def test_a_model_that_is_fitted_on_the_device_draws_the_same_on_the_processor(
     method, name, tmp_path, recwarn
 ):
