@@ -79,6 +79,18 @@ def test_each_head_learns_to_answer_for_its_own_input():
     assert right.float().mean(1).min() > 0.9
 
 
+@pytest.mark.parametrize(("long_run", "adapts"), [(17, False), (16, True)])
+def test_only_a_long_run_takes_the_statistics_of_mixed_inputs(monkeypatch, caplog, long_run, adapts):
+    monkeypatch.setattr("uqconvert.methods.mimo._LONG_RUN", long_run)
+    x = batch((2,), 1024)
+    source = filled(nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))).eval()
+    model = uq.convert(source, "mimo")
+    with caplog.at_level("INFO", "uqconvert"):
+        uq.finetune(model, (x, (x[:, 0] > 0).long()), progress=False)
+    assert torch.equal(model.sampler.net[1].running_var, source[1].running_var) != adapts
+    assert ("this run has 16" in caplog.text) != adapts
+
+
 def test_a_later_start_mixes_at_the_whole_block_and_all_before_the_head_runs_once():
     source, x, y = filled(TinyResNet()), batch((3, 8, 8), 12), torch.arange(12) % 4
     model = uq.convert(source, "mimo", example_input=x, start="layer2")

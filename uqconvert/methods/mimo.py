@@ -24,10 +24,15 @@ from uqconvert.inference.noise import Draw, Variation
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Criterion, NetworkSampler, Sampler
 from uqconvert.limits import MAX_MEMBERS
+from uqconvert.messages import note
 from uqconvert.method import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
 from uqconvert.options import documented, option
-from uqconvert.training.loop import Recipe
+from uqconvert.training.loop import Recipe, Run
+from uqconvert.training.statistics import freeze_statistics
+
+# Statistics follow mixed inputs within a few steps, and the weights take far longer to suit them.
+_LONG_RUN = 1000
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,15 @@ class MIMO(Method[Sampler]):
         sampler.adapting_norms = norms + [c.get_submodule(path) for c in entrances.copies for path in inside]
         sampler.input_repetition, sampler.batch_repetition = self.input_repetition, self.batch_repetition
         return sampler
+
+    def fit(self, model: Predictor[Sampler], run: Run) -> None:
+        if (steps := run.steps_per_epoch() * run.recipe.epochs) < _LONG_RUN:
+            freeze_statistics(model, True)
+            note(
+                f"mimo's members need thousands of steps to part, and this run has {steps}. Expect little epistemic "
+                "signal, or raise --finetune (epochs=)."
+            )
+        run.train()
 
     def param_groups(self, model: Predictor[Sampler], lr: float) -> list[dict[str, Any]]:
         """The loss is a mean over the members, which leaves each one's own weights 1 / M of a gradient."""

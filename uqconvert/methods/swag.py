@@ -88,7 +88,8 @@ class SWAG(GaussianMethod):
 
     name = "swag"
     varies_weights = True
-    recipe = Recipe(lr=0.01, epochs=1)
+    # The rate never falls, so it must be lower than the peak of a schedule.
+    recipe = Recipe(lr=0.003, epochs=1)
     default_share, shares = 0.05, (0.008, 0.015, 0.025, 0.05, 0.1, 0.2)
 
     rank: int = option(
