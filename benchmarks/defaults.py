@@ -52,7 +52,7 @@ class Caps:
 LITTLE_TRAIN, LITTLE_VAL = 150, 100
 CAPS = {
     "kin8nm-mlp": Caps(6773, 600, 819),
-    "cifar10-resnet20": Caps(1200, 300, 400),
+    "cifar10-resnet20": Caps(1200, 300, 2000),
     "imagenet-resnet18": Caps(250, 100, 150),
     "pacs-resnet18": Caps(1000, 100, 200),
     "pacs-dinov2": Caps(1000, 100, 120),

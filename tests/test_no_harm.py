@@ -50,7 +50,7 @@ def wide():
         return net, x, torch.multinomial(net(x).softmax(1), 1)[:, 0]
 
 
-@pytest.mark.parametrize("method", ["snapshot", "ensemble", "batch-ensemble"])
+@pytest.mark.parametrize("method", ["snapshot", "ensemble", "batch-ensemble", "sgmcmc"])
 def test_a_default_rate_that_would_do_harm_is_lowered_and_a_given_one_is_not(method, caplog):
     net, options = fragile(), {"spread": 1e-4} if method == "batch-ensemble" else {}
     default, given = (uq.convert(net, method, start="all", **options) for _ in range(2))
@@ -63,7 +63,7 @@ def test_a_default_rate_that_would_do_harm_is_lowered_and_a_given_one_is_not(met
     assert nll(given, TEST) > 1.2 * source_nll(net, TEST)
 
 
-@pytest.mark.parametrize("method", ["abnn", "swag", "packed", "vi"])
+@pytest.mark.parametrize("method", ["abnn", "swag", "packed", "vi", "sgmcmc"])
 def test_a_trial_step_that_finds_no_harm_leaves_no_trace(method):
     default, given = (uq.convert(trained(), method) for _ in range(2))
     uq.finetune(default, blobs(1200, 2), **QUIET)
@@ -96,6 +96,17 @@ def test_noise_that_would_do_harm_is_lowered_without_validation_data(method, lab
     levels = model.method.noise_levels(model, None)
     assert levels.current < 0.99 * levels.default
     assert nll(model, TEST) < source_nll(net, TEST) + 0.1
+
+
+@pytest.mark.parametrize(("delta", "lowered"), [(0.2, False), (3.0, True)])
+def test_vi_does_not_start_to_learn_under_a_crushing_noise(monkeypatch, delta, lowered):
+    model, at_the_start = uq.convert(trained(), "vi", delta=delta, start="all"), []
+    before = nll(model, TEST)
+    monkeypatch.setattr("uqconvert.training.loop.Run.train", lambda _: at_the_start.append(nll(model, TEST)))
+    with verdicts():
+        uq.finetune(model, blobs(600, 2), **QUIET)
+    assert (at_the_start != [before]) == lowered
+    assert at_the_start[0] < source_nll(trained(), TEST) + 0.2
 
 
 @pytest.mark.parametrize("labelled", [True, False])

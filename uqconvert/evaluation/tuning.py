@@ -182,10 +182,11 @@ def noise_unlimited() -> Iterator[None]:
         _limiting.reset(token)
 
 
-def limit_noise(model: Predictor[Sampler], data: Data, levels: NoiseLevels) -> None:
+def limit_noise(model: Predictor[Sampler], data: Data, levels: NoiseLevels, leeway: float = 1.0) -> None:
     """Without validation data: lower the noise until it costs little on some of `data`, beside no noise at all.
 
     That finds only gross harm, so training data serves. Without labels, the cost is the confidence lost.
+    `leeway` is a factor on the cost that is allowed.
     """
     data, start = some_of(data, _EXAMPLES_FOR_LIMIT), levels.position(levels.current)
     can_score = data.labelled or isinstance(model.task, ClassTask)
@@ -205,7 +206,8 @@ def limit_noise(model: Predictor[Sampler], data: Data, levels: NoiseLevels) -> N
         if index is not None:
             levels.apply(levels.values[index])
         found = rise(without, losses())
-        return not found.mean <= max(_MOST_NLL_COST if data.labelled else _MOST_CONFIDENCE_COST, found.error)
+        allowed = leeway * (_MOST_NLL_COST if data.labelled else _MOST_CONFIDENCE_COST)
+        return not found.mean <= max(allowed, found.error)
 
     if harms(None):
         levels.apply(chosen := levels.values[_last_harmless(harms, start)])

@@ -180,6 +180,7 @@ class SGMCMC(MethodWithPrior[ChainSampler]):
             cycles.sampling_steps(self.members),
         )
         try:
+            run.lower_rate_if_harmful(run.data)
             optimizer = torch.optim.SGD(run.param_groups(run.recipe.lr), momentum=momentum)
             run.train(optimizer=optimizer, schedule=cycles.rate, title="Sampling")
         finally:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from uqconvert.data.base import Data
-from uqconvert.evaluation.tuning import NoiseLevels
+from uqconvert.evaluation.tuning import NoiseLevels, limit_noise
 from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Plan
 from uqconvert.graph.regions import Region
@@ -34,6 +34,8 @@ from uqconvert.training.loop import Recipe, Run
 _DRAWS = 16
 # rho is on a log scale, where the rate that suits the weights would leave it still.
 _RHO_RATE_FACTOR, _HIGHEST_RHO_RATE = 100, 0.05
+# Training makes up for some noise, so it may cost this many times more before than after.
+_LEEWAY_BEFORE_TRAINING = 5.0
 
 
 def _inverse_softplus(std: Tensor) -> Tensor:
@@ -151,6 +153,9 @@ class VI(MethodWithPrior[VariationalSampler]):
 
     def fit(self, model: Predictor[VariationalSampler], run: Run) -> None:
         sampler = model.sampler
+        if not model.fitted.untrained_head:
+            # Means that learn under a crushing noise are wrong once it is lowered.
+            limit_noise(model, run.data, self.noise_levels(model, run.data), _LEEWAY_BEFORE_TRAINING)
         sampler.examples = self.dataset_size or examples_in(run)
         try:
             run.train()

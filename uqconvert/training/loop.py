@@ -139,9 +139,9 @@ class Run:
         """Train for the recipe's epochs. `schedule` maps the share done to a factor on each rate, and
         `after_step` gets the steps done and the total. Each call is one stage, which a resumed run skips
         if it was finished, and returns False; so whatever a stage produces must be in the `state_dict`."""
+        if optimizer is None:
+            self.lower_rate_if_harmful(data or self.data)
         self.stage += 1
-        if self.checks_rate and self.stage == 1 and optimizer is None:
-            self._lower_rate_if_harmful(data or self.data)
         if self.checkpoint.has_finished(self.stage):
             return False
         optimizer = optimizer or self.optimizer()
@@ -165,8 +165,13 @@ class Run:
             self.model.eval().zero_grad(set_to_none=True)
         return True
 
-    def _lower_rate_if_harmful(self, data: Data) -> None:
-        """It runs before anything is restored, so a resumed run finds the same rate."""
+    def lower_rate_if_harmful(self, data: Data) -> None:
+        """`train` calls it, and a method that makes its own optimizer must do so first.
+
+        It runs before anything is restored, so a resumed run finds the same rate.
+        """
+        if self.stage or not self.checks_rate:
+            return
         model, recipe, seed = self.model, self.recipe, self._seed("trial noise")
         wanted = 1 + math.ceil(_TRIAL_EXAMPLES / recipe.batch_size)
         batches = list(islice(self.batches("trial", data=data, augment=True), wanted))
