@@ -168,7 +168,8 @@ def test_hopeless_methods_are_dropped_and_the_partner_is_shown():
     result = uq.compare(NET, halves(200, 1), halves(400, 2), partner=partner, progress=False)
     assert result["winner"] == "duo" and "partner alone is better" in result["verdict"]
     assert "partner alone" in [row["name"] for row in result["rows"]]
-    assert sum("short trial" in cause for cause in result["failed"].values()) >= 10
+    dropped = {name for name, cause in result["failed"].items() if "short trial" in cause}
+    assert len(dropped) >= 10 and "sgmcmc" in dropped
 
 
 def test_among_models_that_tie_the_cheapest_wins():

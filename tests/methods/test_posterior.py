@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import uqconvert as uq
 from uqconvert.inference.noise import Draw
 from uqconvert.methods.shared.posterior.coverage import covered_names
+from uqconvert.methods.shared.posterior.statistics import RefreshInputs
 
 QUIET = {"progress": False, "device": "cpu", "precision": None}
 SHAPE = (3, 8, 8)
@@ -164,6 +165,8 @@ def test_a_new_scale_refreshes_the_statistics():
     net = filled(mlp())
     model = fitted(net, "swag", (6,), members=3)
     gaussian = model.sampler.gaussian
+    # Between two levels, so that calibration must change it.
+    model.sampler.settle(RefreshInputs.first_of([model.inputs(batch((6,), 48))]), gaussian.scale_for(0.07))
     scale, before = gaussian.scale.item(), gaussian.statistics.stored("4.running_mean").clone()
     uq.calibrate(model, labelled(net, (6,), 96))
     after = gaussian.statistics.stored("4.running_mean")

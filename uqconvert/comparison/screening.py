@@ -38,7 +38,8 @@ class Screen:
         allowance = _LATER_GAIN * (baseline.nll if "accuracy" in baseline.row.named else 1)
         if self.train is None or lead <= allowance or not leader.beats(baseline):
             return
-        settings.update(epochs=1, progress=False)
+        # Some methods need two batches.
+        settings.update(epochs=1, batch_size=_TRAINING_EXAMPLES // 2, progress=False)
         model = fresh().to(self.source.device)
         try:
             with unguarded(), noise_unlimited():
