@@ -42,7 +42,8 @@ from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
 
 _ON_FEATURES = "on-features"
-_PRIOR_WIDTH = 1.0
+# With little data the posterior is near the prior, and a wider one harms the predictions.
+_PRIOR_WIDTH = 0.5
 _MIXED_BELOW = 1.1
 _MOST_BYTES = 8 * 2**30
 _CPU_FLOPS = 5e10
