@@ -30,7 +30,7 @@ from uqconvert.data.base import Data
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.scoring import batches_of, measure
 from uqconvert.inference.trunk_cache import keeping_trunks, using
-from uqconvert.methods.duo.fitting import linear_probe
+from uqconvert.training.probing import linear_probe
 
 Rows = Iterator[tuple[str, dict[str, float]]]
 PARTNER, DINO, MINILM = (

@@ -18,6 +18,7 @@ from uqconvert.evaluation.results import Decisions
 from uqconvert.evaluation.scored import Scored
 from uqconvert.methods import METHODS
 from uqconvert.tasks.regression.scorer import RegressionMeasures
+from uqconvert.training.probing import linear_probe
 
 NET = filled(mlp())
 
@@ -50,12 +51,45 @@ def test_it_says_so_when_nothing_beats_the_temperature():
 
 
 def test_a_method_that_does_help_wins():
-    def shifted(size, seed):
-        x = batch((6,), size, seed)
-        return x, (x[:, 0] > 0).long() + (x[:, 1] > 1)
-
-    result = uq.compare(NET, shifted(500, 1), shifted(200, 2), methods=["abnn"], epochs=10, progress=False)
+    result = uq.compare(NET, new_task(500, 1), new_task(200, 2), methods=["abnn"], epochs=10, progress=False)
     assert result["verdict"].startswith("abnn beats source + temperature")
+
+
+def new_task(size, seed):
+    x = batch((6,), size, seed)
+    return x, (x[:, 0] > 0).long() + (x[:, 1] > 1)
+
+
+def test_a_backbones_source_is_a_linear_probe_which_is_saved_whole(tmp_path):
+    (x, y), val = new_task(200, 1), new_task(200, 2)
+    result = uq.compare(NET, (x, y), val, num_classes=3, max_cost=1e-3, progress=False)
+    assert {row["name"] for row in result["rows"]} == {"source", "source + temperature", "lora-ensemble"}
+    assert not result["failed"] and NET[-1].out_features == 4
+    features = NET[:-1](x).detach(), NET[:-1](val[0]).detach()
+    probe = linear_probe(features[0], y, 3, result.model.task.likelihood)
+    uq.save(result.model, tmp_path / "model.safetensors")
+    logits = uq.load(tmp_path / "model.safetensors", base=mlp()).sample(val[0])[0]
+    torch.testing.assert_close(logits, torch.nn.functional.linear(features[1], *probe), atol=0.05, rtol=0)
+    assert (logits.argmax(1) == val[1]).float().mean() > 0.7
+
+
+def test_a_named_method_that_cannot_train_a_new_head_is_listed():
+    methods = ["mc-dropout", "laplace", "duo", "batch-ensemble"]
+    result = uq.compare(NET, new_task(64, 1), new_task(80, 2), num_classes=3, methods=methods, progress=False)
+    assert set(result["failed"]) == set(methods[:3]) and result["best_method"] == "batch-ensemble"
+
+
+@pytest.mark.parametrize(
+    ("train", "task", "cause"),
+    [
+        (None, None, "from labels"),
+        (batch((6,), 40), None, "label"),
+        (new_task(40, 1), "regression", "regression"),
+    ],
+)
+def test_a_new_head_that_no_probe_can_fit_is_refused(train, task, cause):
+    with pytest.raises(uq.UQError, match=cause):
+        uq.compare(NET, train, new_task(40, 2), num_classes=1 if task else 3, task=task, progress=False)
 
 
 def test_one_failure_does_not_end_the_run(monkeypatch):

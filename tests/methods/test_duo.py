@@ -19,7 +19,8 @@ from torch.testing import assert_close
 import uqconvert as uq
 from uqconvert.architectures import remember
 from uqconvert.checkpoints.sources import LoadedModel
-from uqconvert.methods.duo import fitting, partners
+from uqconvert.methods.duo import partners
+from uqconvert.training import probing
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
 
@@ -66,9 +67,9 @@ def test_disagreement_is_the_epistemic_uncertainty():
 
 
 def test_the_probe_is_a_logistic_regression(monkeypatch):
-    monkeypatch.setattr(fitting, "_PRECISIONS", (10.0,))
+    monkeypatch.setattr(probing, "_PRECISIONS", (10.0,))
     x, y = data(900, 0)
-    weight, bias = fitting.linear_probe(7 * x + 3, y, 3, uq.convert(reading(0, 1), "source").task.likelihood)
+    weight, bias = probing.linear_probe(7 * x + 3, y, 3, uq.convert(reading(0, 1), "source").task.likelihood)
     scaled = (x - x.mean(0)) / x.var(0, correction=0).mean().sqrt()
     expected = LogisticRegression(C=0.1, tol=1e-8).fit(scaled, y).predict_proba(scaled)
     assert np.allclose(F.linear(7 * x + 3, weight, bias).softmax(1), expected, atol=0.01)

@@ -74,6 +74,7 @@ def compare(
 
     - No method starts or trains after `budget` seconds. One that costs more than `max_cost` passes of the source cannot win.
     - With `views`, the best image model, or each that you name, is also tried with them. `partner` is the duo's.
+    - With `num_classes`, the source is a linear probe on `net`, and `lora-ensemble` is the one method tried by default.
     - `epochs`, `augment`, `target`, `seed`, `device` and `progress` go to `finetune`, and `conversion` to `convert`.
 
         uq.save(uq.compare(net, "train/", "val/").model, "best.safetensors")
@@ -86,11 +87,10 @@ def compare(
         [method_class(name) for name in methods if name != "source"],
     )
     source = convert(net, "source", seed=seed, **conversion).to(resolve_device(device))
-    if source.fitted.untrained_head:
-        raise UQError(
-            "compare needs a source that is trained for these classes.", "Fine-tune its new head first."
-        )
     contest = Contest.open(source, train, val, ood or {}, target, views, max_cost or math.inf)
+    if source.fitted.untrained_head:
+        contest.fit_probe(progress)
+        classes = [method_class("lora-ensemble")] if methods is ORDER else classes
     contest.warn_of_overlap()
     contest.add_baselines()
     settings: dict[str, Any] = {"epochs": epochs, "augment": augment, "seed": seed, "progress": progress}

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,9 +11,12 @@ import torch
 from uqconvert import distributed
 from uqconvert.comparison.verdicts import Entry, verdict_on, winner_among
 from uqconvert.data.base import Data
+from uqconvert.errors import UQError
 from uqconvert.evaluation.opening import Columns, open_unlabelled, require_labels
 from uqconvert.evaluation.results import Ranking
 from uqconvert.evaluation.scored import score
+from uqconvert.evaluation.scoring import batches_of
+from uqconvert.evaluation.tuning import some_of
 from uqconvert.fitting.calibrating import calibrate_task
 from uqconvert.fitting.overlap import remember_training_data, warn_if_trained_on
 from uqconvert.fitting.pipeline import fit
@@ -24,7 +27,9 @@ from uqconvert.inference.trunk_cache import using
 from uqconvert.inference.view import View
 from uqconvert.inference.views import has_views
 from uqconvert.inference.weights import unique_tensors
+from uqconvert.messages import note
 from uqconvert.model import UncertainModel
+from uqconvert.training.probing import EXAMPLES_FOR_PROBE, classifies_whole_inputs, fit_head
 
 _TIMED_BATCH, _TIMINGS = 8, 3
 
@@ -77,6 +82,18 @@ class Contest:
         if self.train is not None:
             remember_training_data(self.source, self.train)
             warn_if_trained_on(self.source, self.calibration)
+
+    def fit_probe(self, progress: bool) -> None:
+        """A backbone has no classes of its own, so a linear probe stands for the source."""
+        source, remedy = self.source, "Run lora-ensemble by itself, which trains the head."
+        if not classifies_whole_inputs(source):
+            raise UQError(f"compare cannot fit a new head for {source.task.name}.", remedy)
+        if self.train is None:
+            raise UQError("A new head can only learn from labels.", "Pass labelled training data.")
+        data = some_of(require_labels(self.train, "A new head"), EXAMPLES_FOR_PROBE).by_length()[0]
+        note("The classes are new, so the source is a linear probe on the network's frozen features.")
+        fit_head(source, batches_of(source, data, "Reading the features" * progress), remedy)
+        source.update(fit=replace(source.fitted, untrained_head=False))
 
     def add_baselines(self) -> None:
         self._add("source", self.source, can_win=False)

@@ -1,6 +1,6 @@
 """Asymmetric duos (Zhou et al., 2025): the sum of two networks' logits, with weights fitted on validation data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -16,18 +16,15 @@ from uqconvert.evaluation.harm import rise
 from uqconvert.evaluation.opening import require_labels
 from uqconvert.evaluation.scoring import batches_of, inferring
 from uqconvert.evaluation.tuning import losses_of, some_of
-from uqconvert.graph.features import PARTNER
+from uqconvert.graph.inputs import Inputs
 from uqconvert.graph.plan import Edit, Plan
 from uqconvert.graph.regions import Region
-from uqconvert.graph.rewriting import module_at
 from uqconvert.graph.survey import Survey
-from uqconvert.hardware import computing_in
-from uqconvert.inference.features import Feature, Features
 from uqconvert.inference.predictor import Predictor
 from uqconvert.inference.sampler import Request
 from uqconvert.messages import note, warn
 from uqconvert.method import Setup
-from uqconvert.methods.duo.fitting import linear_probe, weights_of_sum
+from uqconvert.methods.duo.fitting import weights_of_sum
 from uqconvert.methods.duo.partners import (
     converted_partner,
     default_partner,
@@ -40,11 +37,11 @@ from uqconvert.methods.shared.composite import CompositeMethod, Composition
 from uqconvert.methods.source import Source
 from uqconvert.model import UncertainModel
 from uqconvert.options import documented, option
-from uqconvert.tasks.classes import ClassTask
 from uqconvert.tasks.prediction import Draws, LabelledDraws
 from uqconvert.training.loop import Recipe, Run
+from uqconvert.training.probing import EXAMPLES_FOR_PROBE, classifies_whole_inputs, fit_head
 
-_EXAMPLES_FOR_HEAD, _EXAMPLES_BEFORE_TRAINING, _EXAMPLES_FOR_WEIGHTS = 50_000, 4096, 10_000
+_EXAMPLES_BEFORE_TRAINING, _EXAMPLES_FOR_WEIGHTS = 4096, 10_000
 _ERRORS = 1.645
 
 
@@ -189,9 +186,7 @@ def _check_source(source: UncertainModel) -> None:
         raise UQError(
             "duo needs a source that is trained for these classes.", "For a new task, use lora-ensemble."
         )
-    with torch.no_grad():
-        is_vector = source.sampler.centre(source.probe_inputs()).ndim <= 2
-    if not isinstance(source.task, ClassTask) or not is_vector:
+    if not classifies_whole_inputs(source):
         raise UQError(
             f"duo sums the logits of whole inputs' classes, and this is a {source.task.name} model.",
             "Join two such networks with ensemble.",
@@ -199,28 +194,16 @@ def _check_source(source: UncertainModel) -> None:
 
 
 def _fit_head(model: Predictor[DuoSampler], run: Run) -> None:
-    sampler, batches = model.sampler, []
-    sites, edit = sampler.partner_features(), sampler.second.plan.head
-    assert edit is not None
-    head: Any = module_at(sampler.second.sampler.net, edit.path)
-    if [(site.path, site.group) for site in sites] != [(edit.path, 1)]:
-        raise UQError("The features that enter the partner's head cannot be read.", "Choose another partner.")
-    data = some_of(
-        run.data, _EXAMPLES_BEFORE_TRAINING if run.recipe.epochs else _EXAMPLES_FOR_HEAD
-    ).by_length()[0]
-    for inputs, targets in batches_of(model, data, "Reading the partner's features" * run.show_progress):
-        assert targets is not None
-        run.check_time()
-        features = Features({PARTNER: Feature(edit.path, sites[0].pooled)})
-        with inferring(model, Request()), computing_in(run.precision, model.device):
-            sampler.second.sampler.centre_and_features(sampler.partner_inputs(inputs), False, features)
-        batches.append((features.values[PARTNER].cpu(), targets.cpu()))
-    x, y = map(torch.cat, zip(*batches, strict=True))
-    weight, bias = linear_probe(x, y, model.task.outputs, model.task.likelihood)
-    with torch.no_grad():
-        head.weight.copy_(weight.view_as(head.weight))
-        head.bias.copy_(bias)
-    sampler.has_head.fill_(True)
+    data = some_of(run.data, _EXAMPLES_BEFORE_TRAINING if run.recipe.epochs else EXAMPLES_FOR_PROBE)
+    title = "Reading the partner's features" * run.show_progress
+
+    def batches() -> Iterator[tuple[Inputs, Tensor | None]]:
+        for inputs, targets in batches_of(model, data.by_length()[0], title):
+            run.check_time()
+            yield model.sampler.partner_inputs(inputs), targets
+
+    fit_head(model.sampler.second, batches(), "Choose another partner.", run.precision)
+    model.sampler.has_head.fill_(True)
 
 
 def _compare_alone(source: Tensor, partner: Tensor) -> None:
