@@ -1,7 +1,30 @@
+import gc
 import os
+from functools import cache
+
+import pytest
 
 # The networks are tiny, and threads only get in each other's way. Unlike torch.set_num_threads, this
 # holds in new threads and processes too, whose products would otherwise round differently.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 # A fast path that falls back is an error, in subprocesses too.
 os.environ["UQCONVERT_STRICT"] = "1"
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk all of torch, timm and transformers.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_onnx_registry():
+    """Each export would parse the source of every ONNX operator again."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+
+
+@pytest.fixture
+def few_resamples(monkeypatch):
+    """For tests that score many models and read no interval."""
+    monkeypatch.setattr("uqconvert.evaluation.bootstrap._RESAMPLES", 5)

@@ -48,11 +48,11 @@ JOBS = {
     "classification": Job("classification", small_cnn, (3, 8, 8), lambda x: x.mean((2, 3)).argmax(1)),
     "binary": Job("binary", lambda: mlp(1), (6,), lambda x: (x[:, 0] > 0).double()),
     "multilabel": Job("multilabel", mlp, (6,), lambda x: (x[:, :4] > 0).double(), (4,)),
-    "segmentation": Job("segmentation", segmenter, (3, 8, 8), lambda x: x.argmax(1), (8, 8)),
-    "overlapping masks": Job("multilabel", segmenter, (3, 8, 8), lambda x: x > 0.5, (3, 8, 8)),
+    "segmentation": Job("segmentation", segmenter, (3, 4, 4), lambda x: x.argmax(1), (4, 4)),
+    "overlapping masks": Job("multilabel", segmenter, (3, 4, 4), lambda x: x > 0.5, (3, 4, 4)),
     "regression": Job("regression", lambda: mlp(2), (6,), lambda x: x[:, :2].double() / 2, (2,)),
     "sparse maps": Job(
-        "regression", segmenter, (3, 8, 8), lambda x: x.where(x.flip(3) > 0, torch.nan), (3, 8, 8)
+        "regression", segmenter, (3, 4, 4), lambda x: x.where(x.flip(3) > 0, torch.nan), (3, 4, 4)
     ),
     "tokens": Job("tokens", Tagger, (5,), lambda x: x % 3, (5,)),
 }

@@ -139,7 +139,7 @@ def test_save_and_load_round_trip(run, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in JOBS if name not in ("classification", "tokens")])
 @pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
-def test_every_method_serves_every_task(method, name, tmp_path):
+def test_every_method_serves_every_task(method, name, tmp_path, few_resamples):
     job, case = JOBS[name], FIRST_CASE_OF_METHOD[method]
     x, net = job.inputs(), job.net()
     options = {"example_input": x, "task": job.task, **case.options_for(net)}

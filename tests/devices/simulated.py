@@ -12,7 +12,7 @@ import torch
 import torchgen
 import yaml
 from tensor_float import rounded_arguments
-from torch.utils import _foreach_utils, _pytree, backend_registration
+from torch.utils import _foreach_utils, backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 aten = torch.ops.aten
@@ -127,6 +127,17 @@ class SimulatedTensor(torch.Tensor):
         return f"SimulatedTensor({self.held})"
 
 
+def _each(function, value):
+    """pytree's map takes longer than most operators do."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    return type(value)([_each(function, each) for each in value]) if type(value) in (list, tuple) else value
+
+
+def _held(tensor):
+    return tensor.held if isinstance(tensor, SimulatedTensor) else tensor
+
+
 def _check(operator, args, kwargs):
     if operator.name().removeprefix("aten::") in NOT_ON_MPS:
         raise NotImplementedError(f"MPS has no kernel for {operator}.")
@@ -134,18 +145,20 @@ def _check(operator, args, kwargs):
         raise RuntimeError("A generator of the processor's cannot draw on the simulated device.")
     if operator in COPYING:
         return
-    values = args[:1] + args[2:] if operator in INDEXING else _pytree.tree_leaves((args, kwargs))
     written = args[0] if operator._schema.is_mutable else None
-    for value in values:
-        if isinstance(value, torch.Tensor) and value.is_cpu and (value.ndim or value is written):
+
+    def check(value):
+        if value.is_cpu and (value.ndim or value is written):
             raise RuntimeError(f"{operator} got tensors on both the simulated device and the processor.")
+
+    _each(check, args[:1] + args[2:] if operator in INDEXING else (*args, *kwargs.values()))
 
 
 def _run(operator, *args, **kwargs):
     if operator is aten._has_compatible_shallow_copy_type.default:
         return type(args[0]) is type(args[1])
     _check(operator, args, kwargs)
-    plain, options = _pytree.tree_map_only(SimulatedTensor, lambda tensor: tensor.held, (args, kwargs))
+    plain, options = _each(_held, args), {name: _each(_held, each) for name, each in kwargs.items()}
     leaves = options.get("device") is not None and options["device"].type == "cpu"
     options |= {"device": "cpu"} if "device" in options else {}
     if torch.Tag.nondeterministic_seeded in operator.tags:
@@ -159,8 +172,7 @@ def _run(operator, *args, **kwargs):
         return args[0]
     if leaves or result is None:
         return result
-    result = _pytree.tree_map_only(torch.Tensor, SimulatedTensor, result)
-    return return_and_correct_aliasing(operator, args, kwargs, result)
+    return return_and_correct_aliasing(operator, args, kwargs, _each(SimulatedTensor, result))
 
 
 def _from_python_values(make):

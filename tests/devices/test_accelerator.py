@@ -21,7 +21,10 @@ from uqconvert.graph.tracing import trace
 from uqconvert.hardware import generator_states, resolve_device
 
 DEVICE = resolve_device(os.environ.get("UQCONVERT_TEST_DEVICE", "auto"))
-pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="no accelerator")
+pytestmark = [
+    pytest.mark.skipif(DEVICE.type == "cpu", reason="no accelerator"),
+    pytest.mark.usefixtures("few_resamples"),
+]
 SHAPE, METHODS = (3, 8, 8), {"source": Case("source"), **FIRST_CASE_OF_METHOD}
 # The other methods reach a task only through code that they share with these.
 WITH_CODE_FOR_TASKS = ("source", "abnn", "duo", "ensemble", "hmc", "laplace", "moments")
