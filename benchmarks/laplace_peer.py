@@ -1,4 +1,4 @@
-"""`laplace` on ResNet-50, and beside laplace-torch on the same head and data.
+"""`laplace` beside laplace-torch, on the same head and data.
 
 The heads and their features are random: neither cost nor agreement depends on their values. laplace-torch
 must be installed.
@@ -6,12 +6,10 @@ must be installed.
 
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import timm
 import torch
-from common import median_seconds, peak_megabytes, print_table
+from common import median_seconds, print_table
 from laplace import Laplace
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -28,32 +26,6 @@ def timed(work: Callable[[], Any]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
-
-
-def resnet50() -> None:
-    """Memory is the rise of the process's peak over that of the source's own pass."""
-    net, x = timm.create_model("resnet50").eval(), torch.randn(16, 3, 224, 224)
-    with torch.no_grad():
-        net(x[:8])
-    before = peak_megabytes()
-    model = uq.finetune(
-        uq.convert(net, "laplace"), x, batch_size=8, progress=False, device="cpu", precision=None
-    )
-    model.predict(x[:8])
-    memory = peak_megabytes() - before
-
-    def noise_off(batch: Tensor) -> None:
-        with model.noise_off():
-            model.predict(batch)
-
-    rows = []
-    for size, rounds in ((8, 5), (1, 11)):
-        work = {"source": net, "noise off": noise_off, "laplace": model.predict}
-        seconds = median_seconds({name: partial(run, x[:size]) for name, run in work.items()}, rounds)
-        ratios = (f"{seconds['laplace'] / seconds[name]:.2f}" for name in ("source", "noise off"))
-        rows.append([size, f"{seconds['laplace'] * 1e3:.0f}", *ratios])
-    print_table(["Batch", "Prediction (ms)", "/ the source's pass", "/ the fast path with noise off"], rows)
-    print(f"\nConverting, fitting and predicting took {memory:.0f} MB more.\n")
 
 
 def peer_variances(peer: Any, x: Tensor, classes: int) -> Tensor:
@@ -101,5 +73,4 @@ def beside_peer() -> None:
 
 
 if __name__ == "__main__":
-    resnet50()
     beside_peer()
