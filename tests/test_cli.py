@@ -72,6 +72,11 @@ def test_convert_predict_and_evaluate(capsys):
     assert scores["source"]["mutual_information"] == 0 and "train" in scores["model"]["ood"]
 
 
+def test_a_new_head_is_named_beside_the_architecture(capsys):
+    run(capsys, *ABNN, "--num-classes", 4, "--data", "train", "--finetune", 1)
+    assert ", with a new head of 4 outputs" in run(capsys, "predict", SAVED, "val/a/0.png")[2]
+
+
 def test_without_val_a_part_is_held_out_and_calibration_comes_later(capsys):
     status, out, _ = run(capsys, *ABNN, "--data", "train", "--finetune", 1)
     assert status == 0 and "may have seen" in out and uq.load(SAVED).task.temperature == 1

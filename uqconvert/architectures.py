@@ -45,7 +45,9 @@ class Architecture:
         return architecture
 
     def describe(self) -> str:
-        options = ", ".join(f"{key}={value}" for key, value in self.options.items() if key != "config")
+        # An encoder's head is recorded before the conversion gives it its width.
+        shown = {key: value for key, value in self.options.items() if key not in ("config", "head")}
+        options = ", ".join(f"{key}={value}" for key, value in shown.items())
         return f"{self.library} {self.name}" + (f" ({options})" if options else "")
 
     def build(self, max_elements: int | None = None) -> nn.Module:

@@ -32,7 +32,9 @@ def load_converted(
 ) -> UncertainModel:
     model = _load(path, arch or ()).to(resolve_device(device))
     read_text_from(model, text)
-    note(f"Model: {model.title} on {model.origin.architecture.describe()}")
+    head = model.plan.head
+    resized = "" if head is None else f", with {head.action} of {head.settings['outputs']} outputs"
+    note(f"Model: {model.title} on {model.origin.architecture.describe()}{resized}")
     note_preprocessing(model)
     if model.fitted.data_free and model.calibration is None:
         note("This model is data-free and uncalibrated.")
