@@ -83,6 +83,14 @@ def test_the_first_confidence_is_kept_unless_another_is_clearly_better():
     )
 
 
+def test_a_few_errors_choose_no_confidence():
+    wrong, noise = torch.arange(100) < 9, torch.randn(100, generator=generator(9))
+    perfect, constant = (~wrong).float(), torch.ones(100)
+    assert best_confidence({"first": noise, "second": perfect}, wrong) == "first"
+    assert best_confidence({"first": constant, "second": noise, "third": perfect}, wrong) == "second"
+    assert best_confidence({"only": constant}, wrong) == "only"
+
+
 class Given(ClassifierMixin, BaseEstimator):
     """A classifier whose inputs are its probabilities."""
 

@@ -17,6 +17,8 @@ FAMILIARITY = "familiarity"
 _FEWEST_THRESHOLDS = 40
 # Another confidence must cut the area under the risk-coverage curve to this share of the first one's.
 _CLEARLY_BETTER = 0.95
+# With fewer, the confidence that looks best is mostly the luckiest, and accepts less than the first.
+_ERRORS_TO_CHOOSE_BY = 10
 # The walk starts at the strictest threshold that the tuning data expects to pass by this share of the widest margin.
 _SHARE_OF_BEST_MARGIN = 0.8
 _RATES_OFFERED = [digits / 10**power for power in (4, 3, 2) for digits in range(10, 100)]
@@ -57,9 +59,13 @@ def answers_needed(max_error: float, assurance: float) -> int:
 
 
 def best_confidence(confidences: Mapping[str, Tensor], wrong: Tensor) -> str:
-    """The one that ranks the errors last. The first is kept unless another is clearly better."""
-    areas = {name: aurc(values, ~wrong) for name, values in confidences.items()}
-    first, best = next(iter(areas)), min(areas, key=areas.__getitem__)
+    """The one that ranks the errors last. The first that varies is kept unless another is clearly better."""
+    varied = {name: values for name, values in confidences.items() if len(values.unique()) > 1} or confidences
+    first = next(iter(varied))
+    if wrong.sum() < _ERRORS_TO_CHOOSE_BY:
+        return first
+    areas = {name: aurc(values, ~wrong) for name, values in varied.items()}
+    best = min(areas, key=areas.__getitem__)
     return best if areas[best] < _CLEARLY_BETTER * areas[first] else first
 
 
