@@ -145,10 +145,15 @@ def test_noise_off_holds_in_its_own_thread_only():
     assert [each.result() for each in held] == [0, 0]
 
 
+@pytest.fixture(scope="module", params=FIRST_CASE_OF_METHOD)
+def each_method(request):
+    """Calibrated, and shared: a test takes a copy."""
+    return uq.calibrate(fitted(FIRST_CASE_OF_METHOD[request.param], NET, (6,)), VAL)
+
+
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
-def test_threads_get_the_single_threaded_result_and_change_nothing(method, training):
-    model = uq.calibrate(fitted(FIRST_CASE_OF_METHOD[method], NET, (6,)), VAL).train(training)
+def test_threads_get_the_single_threaded_result_and_change_nothing(each_method, training):
+    model = copy.deepcopy(each_method).train(training)
     state, modes = copy.deepcopy(model.state_dict()), [module.training for module in model.modules()]
 
     def job(number):
@@ -165,21 +170,21 @@ def test_threads_get_the_single_threaded_result_and_change_nothing(method, train
     assert modes == [module.training for module in model.modules()]
 
 
-@pytest.mark.parametrize("step", ["finetune", "calibrate"])
-@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
-def test_a_step_that_fails_at_its_very_end_leaves_nothing_behind(method, step, monkeypatch):
-    model = uq.calibrate(fitted(FIRST_CASE_OF_METHOD[method], NET, (6,)), VAL).train()
+def test_a_step_that_fails_at_its_very_end_leaves_nothing_behind(each_method, monkeypatch):
+    model = copy.deepcopy(each_method).train()
     before, other = copy.deepcopy(model), (2 * VAL[0] + 1, (VAL[1] + VAL[0][:, 0].gt(1)) % 4)
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("uqconvert.fitting.finetuning.remember_training_data", interrupt)
-        patch.setattr("uqconvert.fitting.calibrating.fit_bounds", interrupt)
-        fit(model, other) if step == "finetune" else uq.calibrate(model, other)
-    assert (model.record, model.plan, model.training) == (before.record, before.plan, True)
-    assert_close((model.state_dict(), figures(model)), (before.state_dict(), figures(before)), atol=0, rtol=0)
+    for step in (fit, uq.calibrate):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("uqconvert.fitting.finetuning.remember_training_data", interrupt)
+            patch.setattr("uqconvert.fitting.calibrating.fit_bounds", interrupt)
+            step(model, other)
+        assert (model.record, model.plan, model.training) == (before.record, before.plan, True)
+        assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
+        assert_close(figures(model), figures(before), atol=0, rtol=0)
     assert_close(fit(model, TRAIN).state_dict(), fit(before, TRAIN).state_dict(), atol=0, rtol=0)
 
 

@@ -14,7 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import uqconvert as uq
 
-pytestmark = pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::uqconvert.UQWarning"),
+    pytest.mark.usefixtures("few_resamples"),
+]
 PIXELS = torch.randint(256, (6, 3, 8, 8), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 X = PIXELS / 255
 
