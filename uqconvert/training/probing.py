@@ -39,8 +39,8 @@ def fit_head(
     precision: torch.dtype | None = None,
 ) -> None:
     """Set the new head of a `source` model. `remedy` is for a network whose features cannot be read."""
-    net, edit, read = model.sampler.net, model.plan.head, []
-    assert edit is not None
+    net, edit, read = model.sampler.source_net(), model.plan.head, []
+    assert net is not None and edit is not None
     sites = [site for site in choose_features(survey(net, model.probe_inputs())) if site.name == HEAD]
     if [(site.path, site.group) for site in sites] != [(edit.path, 1)]:
         raise UQError("The features that enter the new head cannot be read.", remedy)
