@@ -122,15 +122,17 @@ def fault(net: nn.Module, x: Tensor, expected: Tensor, method: str) -> str | Non
 
 
 def detector_fault(net: nn.Module, x: Tensor) -> str | None:
-    """The familiar inputs are noise, and the unfamiliar ones are flat colours."""
+    """The familiar inputs are noise, and the unfamiliar ones are flat colours, four times as strong."""
     model = uq.convert(net, "source", example_input=x)
     if not (found := {site.name for site in feature_sites(model)[0]}) >= {"head", "stage1"}:
         return f"it found only the features {sorted(found)}"
     val = torch.randn(32, *x.shape[1:]), torch.arange(32) % 2
     uq.calibrate(model, val, coverage=None, false_alarm=0.1)
-    both = torch.cat([x, x[..., :1, :1].expand_as(x)])
+    # Not `x`: the norms' statistics were set on it, so it is unlike other noise.
+    noise = torch.randn(4, *x.shape[1:])
+    both = torch.cat([noise, 4 * noise[..., :1, :1].expand_as(noise)])
     scores = model.predict(both).ood_score
-    if not scores.isfinite().all() or scores[2:].mean() <= scores[:2].mean():
+    if not scores.isfinite().all() or scores[4:].median() <= scores[:4].median():
         return f"flat colours are no less familiar: {scores.tolist()}"
     with tempfile.TemporaryDirectory() as folder:
         uq.save(model, path := Path(folder, "model.safetensors"))
