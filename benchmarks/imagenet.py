@@ -1,4 +1,4 @@
-"""The main command on timm's ResNet-50, with no data, and then its quality in float32 and in bfloat16.
+"""The main command on timm's ResNet-50, with no data, and then its quality in float32 and in native bfloat16.
 
 DATA holds imagenet-sample: class folders named by WordNet id. Finished steps are kept.
 """
@@ -18,10 +18,12 @@ import uqconvert as uq
 from uqconvert.evaluation.opening import open_for
 from uqconvert.evaluation.scoring import measure
 from uqconvert.fitting.calibrating import calibrate_task
+from uqconvert.hardware import has_native_bfloat16
 
 # So little noise that the draws differ by rounding alone.
 NO_NOISE, IMAGES_FOR_ROUNDING = 1e-5, 32
-PRECISIONS = ("float32", "bfloat16")
+# Emulated, bfloat16 is far slower than float32.
+PRECISIONS = ("float32", "bfloat16") if has_native_bfloat16(torch.device("cpu")) else ("float32",)
 
 
 def run_command(folder: Path, results: Results) -> None:
@@ -80,8 +82,9 @@ def report(done: dict[str, Any], sizes: list[int]) -> None:
         print(
             f"Rounding alone gives a mean MI of {done[f'rounding, {precision}']['mutual_information']:.1e} in {precision}."
         )
-    ranks = torch.tensor([done[f"abnn, {precision}"]["each"] for precision in PRECISIONS]).argsort().argsort()
-    print(f"The rank correlation of MI between the precisions is {ranks.float().corrcoef()[0, 1]:.3f}.")
+    if len(PRECISIONS) > 1:
+        ranks = torch.tensor([done[f"abnn, {each}"]["each"] for each in PRECISIONS]).argsort().argsort()
+        print(f"The rank correlation of MI between the precisions is {ranks.float().corrcoef()[0, 1]:.3f}.")
 
 
 def main() -> None:
