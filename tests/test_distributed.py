@@ -98,6 +98,9 @@ def test_the_command_prints_and_writes_once(folder, tmp_path, capsys):
     assert run(capsys, *command, files[0])[0] == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1.safetensors", "2.safetensors", "net.pt"]
     assert_close(*(uq.load(file, base=TinyResNet()).state_dict() for file in files), atol=1e-5, rtol=1e-3)
+    command = ["evaluate", files[1], *arch, "--data", folder, "--json"]
+    two, one = json.loads(torchrun("-m", "uqconvert", *command).stdout), json.loads(run(capsys, *command)[1])
+    assert two["model"]["nll"] == pytest.approx(one["model"]["nll"], rel=1e-4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it lists threads through /proc")
@@ -116,7 +119,7 @@ def test_no_thread_of_the_group_is_left_to_abort_the_exit(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
-def test_predict_rank_drift_and_evaluate_share_their_work(tmp_path, capsys):
+def test_predict_rank_and_drift_share_their_work(tmp_path, capsys):
     # At this size a batch holds 8 images, so both processes get several.
     model = uq.convert(filled(TinyResNet()), "source", preprocessing={"input_size": 128})
     folder = image_folders(tmp_path / "images", count=11, side=8)
@@ -125,12 +128,7 @@ def test_predict_rank_drift_and_evaluate_share_their_work(tmp_path, capsys):
     common = [file, folder, "--arch", f"{HERE / 'networks.py'}:TinyResNet", "--json"]
     commands = [["predict", *common], ["rank", *common, "--by", "uncertain"], ["drift", *common]]
     commands = [list(map(str, command)) for command in commands]
-    scoring = ["evaluate", str(file), "--data", str(image_folders(tmp_path / "whole", count=7, side=8))]
-    scoring += common[2:]
-    two = torchrun(HERE / "distributed_commands.py", json.dumps([*commands, scoring]), tmp_path)
-    one = "".join(run(capsys, *command)[1] for command in commands)
-    assert two.stdout.startswith(one) and "3.png" in two.stderr
-    together, alone = map(json.loads, (two.stdout.removeprefix(one), run(capsys, *scoring)[1]))
-    assert together["model"]["nll"] == pytest.approx(alone["model"]["nll"], rel=1e-4)
+    two = torchrun(HERE / "distributed_commands.py", json.dumps(commands), tmp_path)
+    assert two.stdout == "".join(run(capsys, *command)[1] for command in commands) and "3.png" in two.stderr
     shares = [int((tmp_path / f"{rank}.txt").read_text()) for rank in (0, 1)]
-    assert sum(shares) == 3 * 43 + 28 and min(shares) > 43 + 14
+    assert sum(shares) == 3 * 43 and min(shares) > 43

@@ -28,21 +28,17 @@ pytestmark = [
 SHAPE, METHODS = (3, 8, 8), {"source": Case("source"), **FIRST_CASE_OF_METHOD}
 # The other methods reach a task only through code that they share with these.
 WITH_CODE_FOR_TASKS = ("source", "abnn", "duo", "ensemble", "hmc", "laplace", "moments")
-# These differ from another job only in how they are scored.
-SCORED_OTHERWISE = ("overlapping masks", "sparse maps")
 QUICK = {"epochs": 1, "batch_size": 12, "progress": False}
 
 
 def pairs():
-    """Every method on every task. The simulated device is slow, so there most methods get fewer."""
+    """Every method on every task. The simulated device is slow, so there the other methods get two tasks each."""
     for turn, (method, case) in enumerate(METHODS.items()):
         names = [name for name, job in JOBS.items() if job.is_for(case)]
         if method == "mcbn":
             names.remove("tokens")  # The tagger has no BatchNorm.
         if DEVICE.type == "sim" and method not in WITH_CODE_FOR_TASKS:
             names = [names[0], names[1 + turn % (len(names) - 1)]]
-        elif DEVICE.type == "sim" and method not in ("source", "abnn"):
-            names = [name for name in names if name not in SCORED_OTHERWISE]
         yield from ((method, name) for name in names)
 
 
