@@ -10,6 +10,7 @@ from importlib import import_module
 
 # The summaries are here so that the list does not wait for torch.
 BENCHMARKS = {
+    "abnn": ("quality", "ABNN beside torch-uncertainty's, and with its authors' recipe"),
     "beyond-temperature": ("quality", "Views, duo and lora-ensemble beside a temperature"),
     "camvid": ("quality", "Segmentation, with two classes left out as anomalies"),
     "cifar10": ("quality", "Every method on the public ResNet-20"),
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "decoding": ("speed", "Images a second, with threads and without"),
     "fewer-draws": ("speed", "What mean_draws saves, and what it loses"),
     "memory": ("speed", "Peak memory against the number of draws and of images"),
+    "operators": ("speed", "The operators, copies and waits of one call"),
     "speed": ("speed", "Sampling beside the peers, and beside the least that it can cost"),
     "tables": ("speed", "Peak memory against a file's rows, and reading time against its columns"),
     "text-speed": ("speed", "DistilBERT beside transformers' pipeline"),

@@ -66,6 +66,15 @@ def gathered(value: Value) -> list[Value]:
     return values
 
 
+def stacked(own: Tensor) -> Tensor:
+    """Each process's tensor, [processes, ...], in one exchange. `gathered` takes two, and pickles."""
+    rows = own.new_zeros(processes(), *own.shape)
+    rows[rank()] = own
+    if len(rows) > 1:
+        dist.all_reduce(rows)
+    return rows
+
+
 def own_turns() -> slice:
     return slice(rank(), None, processes())
 
@@ -120,8 +129,8 @@ current_shard = _shard.get
 
 
 @contextmanager
-def sharing_batch(rows: int) -> Iterator[None]:
-    counts = gathered(rows)
+def sharing_batch(rows: int, device: torch.device) -> Iterator[None]:
+    counts = stacked(torch.full((), rows, device=device)).tolist()
     token = _shard.set(Shard(sum(counts[: rank()]), rows, sum(counts)))
     try:
         yield
@@ -131,5 +140,5 @@ def sharing_batch(rows: int) -> Iterator[None]:
 
 def batch_mean(total: Tensor, weight: Tensor | float) -> Tensor:
     """`total / weight`. Within `sharing_batch`, what makes the mean over processes that of the whole batch."""
-    weight = torch.as_tensor(weight, dtype=total.dtype, device=total.device)
+    weight = weight.to(total) if isinstance(weight, Tensor) else total.new_full((), weight)
     return total / (weight if current_shard() is None else mean_over_processes(weight)).clamp_min(1e-6)

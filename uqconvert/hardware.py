@@ -1,8 +1,10 @@
 """The choice of device and precision, and all that differs between kinds of device, their rounding included."""
 
 import os
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,8 +19,19 @@ _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": 
 _WITH_FLOAT64 = ("cpu", "cuda")
 # TensorFloat-32 moves a ResNet-50's output by a fifth of this.
 ROUNDED_FLOAT32 = 1e-2
+_BY_CUDNN = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.RNNBase,
+)
 _BYTES_FOR_DRAWS = 512 * 2**20
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_Check = tuple[Tensor, Callable[[], UQError]]
+_pending_checks: ContextVar[list[_Check] | None] = ContextVar("pending_checks", default=None)
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -47,6 +60,52 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """For targets, which keep their type wherever the device has it."""
     narrow = tensor.dtype == torch.float64 and device.type not in _WITH_FLOAT64
     return (tensor.float() if narrow else tensor).to(device)
+
+
+def constants(values: Sequence[float], like: Tensor) -> Tensor:
+    """`values` in the type and on the device of `like`. CUDA does not wait for this copy, as it does in `new_tensor`."""
+    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=like.is_cuda)
+
+
+def require_none(faults: Tensor, error: Callable[[], UQError]) -> None:
+    """Raise `error()` if any of `faults` is true: at once, or at the end of `checking_later`."""
+    if (pending := _pending_checks.get()) is not None:
+        pending.append((faults.any(), error))
+    elif faults.any():
+        raise error()
+
+
+@contextmanager
+def checking_later() -> Iterator[None]:
+    """Reading a check's result waits for an accelerator, so the block's work is all sent there first."""
+    pending: list[_Check] = []
+    token = _pending_checks.set(pending)
+    try:
+        yield
+    finally:
+        _pending_checks.reset(token)
+    for failed, error in pending:
+        if failed:
+            raise error()
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """On CUDA, use the kernels that add in a fixed order, wherever PyTorch has one, so that a seed repeats a run."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    memory: Any = torch.utils.deterministic
+    before = torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory
+    torch.backends.cudnn.benchmark = memory.fill_uninitialized_memory = False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*use_deterministic_algorithms")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory = before
 
 
 def room_for_draws(device: torch.device) -> int:
@@ -95,11 +154,19 @@ def without_autocast(kind: str) -> AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
-def rounds_float32(device: torch.device) -> bool:
-    """Whether products of float32 numbers may lose digits there, as under TensorFloat-32.
+def rounds_float32(device: torch.device, net: nn.Module | None = None) -> bool:
+    """Whether products of float32 numbers may lose digits there, as under TensorFloat-32: in `net`, or in any network.
 
-    An accelerator chooses its kernels by the sizes, so only the processor's setting can be found by trying.
+    cuDNN chooses its kernels by the sizes, so trying shows only the settings of the processor and of CUDA's matrix products.
     """
+    if (
+        device.type == "cuda"
+        and net is not None
+        and not any(isinstance(each, _BY_CUDNN) for each in net.modules())
+    ):
+        square = torch.full((256, 256), 1 + 2**-14, dtype=torch.float32, device=device)
+        with torch.autocast("cuda", enabled=False):
+            return bool((square @ square).max() == 256)
     if device.type != "cpu":
         return True
     x = torch.full((1, 64, 8, 8), 1 + 2**-14, dtype=torch.float32, device=device)
@@ -133,11 +200,11 @@ def generators_kept(device: torch.device, seed: int | None = None) -> Iterator[N
         set_generator_states(states, device)
 
 
-def agree(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
-    """Whether two outputs are `within` the tolerance, with more room where the device that computed them rounds its products."""
+def agree(actual: Tensor, expected: Tensor, tolerance: float = 1e-3, net: nn.Module | None = None) -> bool:
+    """Whether two outputs of `net` are `within` the tolerance, with more room where their device rounds its products."""
     return within(actual, expected, tolerance) or (
         within(actual, expected, ROUNDED_FLOAT32)
-        and any(rounds_float32(t.device) for t in (actual, expected))
+        and any(rounds_float32(t.device, net) for t in (actual, expected))
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import os
 from dataclasses import replace
+from functools import partial
 
 import networks
 import pytest
@@ -18,11 +19,14 @@ from method_table import CASES, FIRST_CASE_OF_METHOD, WITH_CODE_FOR_TASKS, Case,
 from networks import TinyResNet, batch, filled, labelled, mlp, small_cnn, vit
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import uqconvert as uq
+from benchmarks.harness.counting import counted
 from uqconvert.checkpoints.pretrained import from_folder
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.tracing import trace
+from uqconvert.engine.weights import checksum, unique_tensors
 from uqconvert.hardware import generator_states, resolve_device
 from uqconvert.model.loop import batch_size_for
 
@@ -204,3 +208,30 @@ def test_a_task_without_a_likelihood_is_fitted_and_scored_on_the_device(name, tm
     assert there.device == model.device
     here = model.cpu().predict(model.preprocess(inputs)).confidence
     assert_close(there.cpu(), here, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["abnn", *["lora-ensemble", "swag"] * FULL])
+def test_a_seed_repeats_a_fine_tune(method):
+    net, shape = filled(TinyResNet()), (3, 32, 32) if FULL else SHAPE
+    data = labelled(net, shape, 24)
+    first, second = (uq.finetune(uq.convert(net, method), data, device=DEVICE, **QUICK) for _ in range(2))
+    assert checksum(unique_tensors(first)) == checksum(unique_tensors(second))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_label_out_of_range_leaves_the_device_usable():
+    model, x = uq.convert(filled(mlp()), "batch-ensemble").to(DEVICE), batch((6,), 12)
+    with pytest.raises(uq.UQError, match="99"):
+        uq.finetune(model, DataLoader([*zip(x, [0] * 11 + [99], strict=True)], 12), device=DEVICE, **QUICK)
+    assert model.loss(x, torch.zeros(12, dtype=torch.long)).isfinite().item()
+
+
+@pytest.mark.parametrize("method", ["abnn", "tradi"])
+def test_the_host_waits_no_more_for_many_draws_than_for_few(method):
+    x, waits = batch(SHAPE).to(DEVICE), []
+    model = fitted(FIRST_CASE_OF_METHOD[method], filled(small_cnn()), SHAPE).to(DEVICE)
+    for samples in (2, model.count()):
+        model.predict(x, samples)
+        waits.append(counted(partial(model.predict, x, samples), DEVICE))
+    assert waits[0].operators < waits[1].operators and 0 < waits[0].waits == waits[1].waits
+    assert waits[0].copies == waits[1].copies

@@ -196,7 +196,7 @@ def _checked(preprocessing: TextPreprocessing, own: TextPreprocessing, net: nn.M
                 f"The network fails on the tokenizer's output: {brief(error)}.",
                 "Pass the tokenizer that it was trained with. A transformers config needs a pad_token_id.",
             ) from error
-        if agree(beside if beside.shape == alone.shape else beside[real], alone):
+        if agree(beside if beside.shape == alone.shape else beside[real], alone, net=net):
             return candidate
     # A text's prediction must not depend on the others in its batch.
     if (preprocessing.max_length or NO_LIMIT) > MAX_PADDED_TOKENS:

@@ -36,7 +36,8 @@ class ReorderedWeight:
 
 @dataclass(frozen=True)
 class FoldedWeights:
-    """`scale` is the norm's gain where it has not been folded in. `packed` is `weight` in oneDNN's layout."""
+    """`packed` is `weight` in oneDNN's layout. Where the norm has not been folded in, `scale` is its gain, and
+    that and `bias` are [channels, 1, 1]."""
 
     weight: Tensor
     bias: Tensor | None
@@ -96,8 +97,9 @@ class FusedConv(nn.Module):
     def fold_lazily(self) -> FoldedWeights:
         """For a draw that changes only the norm: `forward` scales the weight or the output, whichever is smaller."""
         scale, bias = self._scale_and_bias()
+        assert scale is not None and bias is not None
         fixed = self._fixed_weights(with_norm=False)
-        return FoldedWeights(fixed.weight, bias, scale, fixed.packed)
+        return FoldedWeights(fixed.weight, bias.view(-1, 1, 1), scale.view(-1, 1, 1), fixed.packed)
 
     def _fixed_weights(self, with_norm: bool) -> FoldedWeights:
         key = (self._dtype(), with_norm)
@@ -111,16 +113,12 @@ class FusedConv(nn.Module):
         x, scale, bias = x.to(weights.weight.dtype), weights.scale, weights.bias
         if scale is not None and bias is not None:
             positions = x.numel() // (x.shape[-3] * self.conv.stride[0] * self.conv.stride[1])
-            if positions < 2 * weights.weight[0].numel():
+            if positions < 2 * weights.weight.shape[1:].numel():
                 y = self._convolve(
                     x, FoldedWeights(weights.weight, None, None, weights.packed), None, relu=False
                 )
-                return _finish(
-                    torch.addcmul(bias.to(y).view(-1, 1, 1), y, scale.to(y).view(-1, 1, 1), out=y),
-                    residual,
-                    self.relu,
-                )
-            weights = FoldedWeights((weights.weight * scale.view(-1, 1, 1, 1)).to(x.dtype), bias.to(x.dtype))
+                return _finish(torch.addcmul(bias.to(y), y, scale.to(y), out=y), residual, self.relu)
+            weights = FoldedWeights((weights.weight * scale[:, None]).to(x.dtype), bias.to(x.dtype).view(-1))
         return self._convolve(x, weights, residual, self.relu)
 
     def _convolve(self, x: Tensor, weights: FoldedWeights, residual: Tensor | None, relu: bool) -> Tensor:

@@ -102,6 +102,8 @@ class Program:
             tensors = [t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t for t in tensors]
         if (
             (kept := active_cache()) is None
+            # An accelerator runs the stem sooner than it sends the batch back to be hashed.
+            or not tensors[0].is_cpu
             or inputs.whole
             or self._writes_to_input
             or any(t.requires_grad for t in tensors)
@@ -130,11 +132,10 @@ class Program:
             ]
         return [value for value in values if value[0] not in self.only_folded] + folded
 
-    def bytes_per_draw(self, tensors: Iterable[Tensor]) -> int:
+    def bytes_per_draw(self, tensors: Iterable[Tensor], keep: bool) -> int:
         """Roughly what `prepare` returns, where the draw sets `tensors`."""
-        return sum(tensor.nbytes for tensor in tensors) + sum(
-            step.conv.weight.nbytes for step in self.refolded
-        )
+        folded = (step.conv.weight for step in self.refolded if keep or step.conv in self.varied)
+        return sum(tensor.nbytes for tensor in (*tensors, *folded))
 
     def folded_tensors(self) -> list[Tensor]:
         modules = [module for step in self.fused for module in (step.conv, step.norm) if module is not None]

@@ -158,9 +158,8 @@ class Runner:
         if self.portable:
             yield from (self._tail(program, shared, draws.draw(index))[None] for index in draws.indices)
             return
-        size = program.bytes_per_draw(
-            t for slots in self.slots.values() if (t := getattr(*slots[0])) is not None
-        )
+        varied = [t for slots in self.slots.values() if (t := getattr(*slots[0])) is not None]
+        size = program.bytes_per_draw(varied, keep=True)
         left = draws.indices
         chunk = min(_BATCHED_ELEMENTS // (program.tail_elements_per_row * rows + size // 4), 4096)
         batched = min(chunk, len(left)) >= _FEWEST_BATCHED and program.batches_draws
@@ -173,7 +172,9 @@ class Runner:
             left = left[chunk:]
         if not left:
             return
-        keep = draws.recurs and size * draws.count <= self._room()
+        # Where the folded weights of all draws do not fit, their norms' gains and biases still may.
+        room = self._room() // draws.count if draws.recurs else -1
+        keep = program.bytes_per_draw(varied, keep=False) <= room
         key = draws.key, self._precision()
         if keep and built.prepared_for != key:
             built.prepared, built.prepared_for = {}, key
@@ -181,7 +182,7 @@ class Runner:
         for index in left:
             draw = draws.draw(index)
             with self.lock:
-                values = prepared.get(index) or program.prepare(self.values(draw), keep)
+                values = prepared.get(index) or program.prepare(self.values(draw), size <= room)
             if keep:
                 prepared[index] = values
             yield self._tail(program, shared, draw, values)[None]

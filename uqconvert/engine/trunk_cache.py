@@ -1,6 +1,7 @@
 """Keep each example's output of a trunk's first part, its stem, so that later passes over the same data skip it.
 
 Entries are found by the content of the example and of the stem, so other models of the same source find them too.
+Only the CPU keeps any.
 """
 
 import math
@@ -68,9 +69,8 @@ class SplitTrunk:
     later_taps: frozenset[str]
 
     def __call__(self, tensors: Sequence[Tensor], cache: TrunkCache) -> tuple[Any, ...]:
-        device = tensors[0].device
-        precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        keys = [(self.identity, device, precision, row) for row in _row_hashes(tensors)]
+        precision = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        keys = [(self.identity, precision, row) for row in _row_hashes(tensors)]
         if recorded_paths() <= self.later_taps and all(key in cache.rows for key in keys):
             return self.rest(_stacked([cache.rows[key] for key in keys]), *tensors)
         value = self.stem(*tensors)
@@ -93,7 +93,7 @@ def _row_hashes(tensors: Sequence[Tensor]) -> list[bytes]:
     batched = [t for t in tensors if t.shape[:1] == (size,)]
     whole = {str(at): t for at, t in enumerate(tensors) if t.shape[:1] != (size,)}
     common = checksum(whole, repr([(t.dtype, t.shape[1:]) for t in batched])).encode()
-    arrays = [t.detach().cpu().reshape(size, -1).contiguous().view(torch.uint8).numpy() for t in batched]
+    arrays = [t.detach().reshape(size, -1).contiguous().view(torch.uint8).numpy() for t in batched]
     return [
         common + b"".join(xxhash.xxh3_128_digest(each[row].data) for each in arrays) for row in range(size)
     ]
@@ -179,6 +179,6 @@ def _keeps_examples_apart(stem: Callable[..., Tensor], example: Sequence[Tensor]
     """An example's row must depend neither on chance nor on the rest of its batch."""
     size = len(example[0])
     alone = [t[:1].expand_as(t) if t.shape[:1] == (size,) else t for t in example]
-    with generators_kept(example[0].device), torch.autocast(example[0].device.type, enabled=False):
+    with generators_kept(example[0].device), torch.autocast("cpu", enabled=False):
         first, second = (stem(*(t.clone() for t in each)) for each in (example, alone))
     return isinstance(first, Tensor) and agree(second, first[:1].expand_as(first), tolerance=1e-5)

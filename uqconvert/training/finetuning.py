@@ -22,7 +22,7 @@ from uqconvert.engine.noise import NoiseLayer
 from uqconvert.engine.sampler import NetworkSampler
 from uqconvert.engine.weights import is_finite, unique_tensors
 from uqconvert.errors import UQError
-from uqconvert.hardware import resolve_device, resolve_precision
+from uqconvert.hardware import repeatable, resolve_device, resolve_precision
 from uqconvert.messages import note
 from uqconvert.model.loop import hold_draws
 from uqconvert.model.opening import Columns, learn_schema, open_for, require_labels
@@ -138,7 +138,7 @@ def finetune(
                 # A new head must learn at any cost, and synthesised inputs say little about harm.
                 checks_rate=lr is None and given is not None and not has_new_head,
             )
-            with keeping_source(model):
+            with keeping_source(model), repeatable(place):
                 _fit(model, run, real_data=given is not None)
             _check_result(model, data, held)
             model.update(fit=replace(model.fitted, data_free=train is None, untrained_head=False))

@@ -19,7 +19,7 @@ from uqconvert.engine.noise import seeded_generator
 from uqconvert.engine.sampler import Sampler
 from uqconvert.engine.trunk_cache import active_cache, using
 from uqconvert.errors import UQError
-from uqconvert.hardware import computing_in, generators_kept
+from uqconvert.hardware import checking_later, computing_in, generators_kept
 from uqconvert.messages import note, progress
 from uqconvert.model.predictor import Predictor
 from uqconvert.training.parallel import align_generators, loss_function
@@ -261,11 +261,12 @@ class _Stage:
         run, total = self.run, self.steps * self.run.recipe.epochs
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.schedule(min(done / total, 1))
-        loss = run.loss_on(x, y, self.loss)
+        self.optimizer.zero_grad(set_to_none=True)
+        with checking_later():
+            loss = run.loss_on(x, y, self.loss)
+            self.scaler.scale(loss).backward()
         if not math.isfinite(value := distributed.mean_over_processes(loss).item()):
             raise diverged(f"The loss became {value} at step {done + 1}")
-        self.optimizer.zero_grad(set_to_none=True)
-        self.scaler.scale(loss).backward()
         align_generators(self.device)
         self.scaler.unscale_(self.optimizer)
         run.clip_gradients(self.optimizer)

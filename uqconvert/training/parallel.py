@@ -28,7 +28,9 @@ def loss_function(model: Predictor[Sampler]) -> Callable[..., Tensor]:
 def align_generators(device: torch.device) -> None:
     """A network's own dropout moves each process's generator by its rows, and SG-MCMC's noise must agree."""
     if distributed.processes() > 1:
-        set_generator_states(distributed.agreed(generator_states(device)), device)
+        states = generator_states(device)
+        dist.broadcast(joined := torch.cat(states).to(device), 0)
+        set_generator_states([each.clone() for each in joined.cpu().split([*map(len, states)])], device)
 
 
 class _SharedLoss(nn.Module):
@@ -37,7 +39,7 @@ class _SharedLoss(nn.Module):
         self.model = model
 
     def forward(self, x: Any, y: Tensor | None, **settings: Any) -> Tensor:
-        with distributed.sharing_batch(Inputs.of(x).batch_size), _SharedStatistics():
+        with distributed.sharing_batch(Inputs.of(x).batch_size, self.model.device), _SharedStatistics():
             return self.model.loss(x, y, **settings)
 
 
@@ -51,23 +53,27 @@ class _SharedStatistics(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _Sum(torch.autograd.Function):
+class _Stacked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor) -> Tensor:
-        total = value.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
+    def forward(ctx: Any, own: Tensor) -> Tensor:
+        return distributed.stacked(own)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _Sum.forward(ctx, gradient)
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total[distributed.rank()]
 
 
 def _statistics(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """Two rounds, since the mean square minus the squared mean loses digits."""
-    sums = _Sum.apply(F.pad(x.sum(axes), (0, 1), value=x[:, 0].numel()))
-    count, mean = sums[-1].detach(), sums[:-1] / sums[-1].detach()
-    return count, mean, _Sum.apply((x - _by_channel(mean, x)).square().sum(axes)) / count
+    """The count, mean and variance over all processes, from each one's own. The mean square would lose digits."""
+    variance, mean = torch.var_mean(x, axes, correction=0)
+    own = torch.stack([torch.full_like(mean, x[:, 0].numel()), mean, variance])
+    counts, means, variances = _Stacked.apply(own).unbind(1)
+    count = counts.detach().sum(0)
+    shares = counts.detach() / count
+    mean = (shares * means).sum(0)
+    return count, mean, (shares * (variances + (means - mean).square())).sum(0)
 
 
 def _by_channel(values: Tensor, like: Tensor) -> Tensor:

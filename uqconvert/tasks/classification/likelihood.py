@@ -12,6 +12,7 @@ from uqconvert.data.targets import BinaryLabels, ClassIndices, drawn_classes, ha
 from uqconvert.distributed import batch_mean
 from uqconvert.engine.draws import Draws, narrowed, widened
 from uqconvert.errors import UQError
+from uqconvert.hardware import constants, require_none
 from uqconvert.tasks.likelihood import Likelihood
 from uqconvert.tasks.prediction import ClassPrediction
 
@@ -113,12 +114,15 @@ class Categorical(Likelihood[ClassPrediction]):
             )
         labels = targets.reshape(shape).long()
         wrong = (labels != IGNORED) & ((labels < 0) | (labels >= like.shape[1]))
-        if wrong.any():
-            raise UQError(
+        require_none(
+            wrong,
+            lambda: UQError(
                 f"The data has the label {labels[wrong][0].item()}, but the model has {like.shape[1]} classes.",
                 "Count classes from 0, or give the model a new head with --num-classes (num_classes=).",
-            )
-        return labels
+            ),
+        )
+        # The check may be read later, and an index out of range would leave a GPU unusable.
+        return labels.masked_fill(wrong, IGNORED)
 
     def loss(self, outputs: Tensor, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
         logits = self.logits(outputs[None])[0]
@@ -171,7 +175,7 @@ class Categorical(Likelihood[ClassPrediction]):
         return self._shifted(outputs / self.temperature)
 
     def _shifted(self, outputs: Tensor) -> Tensor:
-        return outputs + outputs.new_tensor(self.offsets) if self.offsets else outputs
+        return outputs + constants(self.offsets, outputs) if self.offsets else outputs
 
 
 def _soft_cross_entropy(logits: Tensor, probs: Tensor, class_weights: Tensor | None) -> Tensor:
