@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-import timm
 import torch
 from torch import nn
-from torchvision import models
 
 from uqconvert.checkpoints.architectures import Architecture
 from uqconvert.checkpoints.libraries import timm_models, torchvision_models
@@ -24,6 +22,8 @@ def is_factory(arch: str) -> bool:
 
 
 def named_architecture(arch: str) -> Architecture:
+    from torchvision import models
+
     library, _, name = arch.rpartition(":")
     if library in ("", "timm") and timm_models.is_name(name):
         return Architecture("timm", name)
@@ -38,6 +38,8 @@ def named_architecture(arch: str) -> Architecture:
 
 
 def did_you_mean(name: str) -> str:
+    import timm
+
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if name.startswith("torchvision:"):
         known = [f"torchvision:{other}" for other in torchvision_models.names()]

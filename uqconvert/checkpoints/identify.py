@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-import timm
 from torch import nn
 
 from uqconvert.checkpoints import keys
@@ -113,6 +112,8 @@ def _named(name: str) -> list[Architecture]:
 
 def _names_within(file_name: str) -> list[str]:
     """The architecture names that are a run of whole words of `file_name`, longest first."""
+    import timm
+
     words = re.findall(r"[a-z0-9]+", file_name.lower())
     runs = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
     names = dict.fromkeys([*timm.list_models(), *timm.list_pretrained(), *torchvision_models.names()])

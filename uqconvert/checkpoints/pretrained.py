@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import nn
-from torchvision import models
 
 from uqconvert.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from uqconvert.checkpoints.architectures import describe_network, remember
@@ -25,6 +23,8 @@ _FOLDER_REMEDY = "Check that the folder is complete."
 
 
 def from_timm(name: str) -> nn.Module:
+    import timm
+
     if not timm.is_model_pretrained(name):
         raise UQError(
             f"timm has no pretrained weights for {name}.", f"Pass a checkpoint, with --arch {name}."
@@ -34,6 +34,8 @@ def from_timm(name: str) -> nn.Module:
 
 
 def from_torchvision(name: str) -> nn.Module:
+    from torchvision import models
+
     with _loading(f"torchvision:{name}", _DOWNLOAD_REMEDY):
         net = models.get_model(name, weights="DEFAULT")
     architecture = describe_network(net)
@@ -53,7 +55,7 @@ def from_hub(repository: str) -> nn.Module:
         except EntryNotFoundError:
             return _adapter_from_hub(name, revision or None)
         if _is_timm(config := _read_config(path)):
-            return timm.create_model(f"hf-hub:{repository}", pretrained=True)
+            return _timm_model(f"hf-hub:{repository}")
         # The cache names a revision's folder after its commit, which cannot move as a branch can.
         return _from_transformers(name, config, commit=path.parent.name)
 
@@ -72,7 +74,7 @@ def from_folder(folder: Path) -> nn.Module:
     with _loading(str(folder), _FOLDER_REMEDY):
         config = _read_config(folder / "config.json")
         if _is_timm(config):
-            return timm.create_model(f"local-dir:{folder}", pretrained=True)
+            return _timm_model(f"local-dir:{folder}")
         return _from_transformers(str(folder), config)
 
 
@@ -118,6 +120,12 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 def _is_timm(config: dict[str, Any]) -> bool:
     return "architecture" in config and "model_type" not in config
+
+
+def _timm_model(place: str) -> nn.Module:
+    import timm
+
+    return timm.create_model(place, pretrained=True)
 
 
 def _from_transformers(source: str, config: dict[str, Any], commit: str | None = None) -> nn.Module:

@@ -1,10 +1,11 @@
-"""timm: building by name, and reading options and preprocessing off a network."""
+"""timm: building by name, and reading options and preprocessing off a network.
+
+Its import takes seconds, so each function makes it, and only for a name or a network that may be timm's.
+"""
 
 import re
 from typing import Any
 
-import timm
-from timm.layers import SelectAdaptivePool2d
 from torch import nn
 
 from uqconvert.checkpoints.libraries import options as valid
@@ -25,35 +26,49 @@ DATA_KEYS = ("input_size", "mean", "std", "crop_pct", "interpolation", "crop_mod
 
 def is_name(name: str) -> bool:
     """Whether timm registers `name`, with or without a weights tag. A hub or folder name is not one."""
-    if not re.fullmatch(r"\w+(\.[\w-]+)?", name) or not timm.is_model(name):
+    if not re.fullmatch(r"\w+(\.[\w-]+)?", name):
         return False
-    return "." not in name or name in timm.list_pretrained(f"{name.partition('.')[0]}.*")
+    import timm
+
+    return timm.is_model(name) and (
+        "." not in name or name in timm.list_pretrained(f"{name.partition('.')[0]}.*")
+    )
 
 
 def check(name: str, options: dict[str, Any]) -> None:
+    import timm
+
     if not is_name(name):
         raise valid.refusal(f"timm {timm.__version__} has no architecture named {name!r:.80}.")
     valid.check_options("timm", options, OPTIONS)
 
 
 def create(name: str, options: dict[str, Any]) -> nn.Module:
+    import timm
+
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
     return timm.create_model(name, pretrained=False, **arguments)
 
 
 def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None) -> nn.Module:
+    import timm  # noqa: F401  # Modules must not be imported on the meta device.
+
     with on_meta(watcher):
         return create(name, options)
 
 
 def names_with_stem_among(keys: set[str]) -> list[str]:
     """The architectures whose first layer is one of `keys`, found without building any."""
+    import timm
+
     configs = ((name, timm.get_pretrained_cfg(name)) for name in timm.list_models())
     return [name for name, cfg in configs if not cfg or all(k in keys for k in _weights(cfg.first_conv))]
 
 
 def published_as(file_name: str) -> str | None:
     """The tagged name of the weights that timm publishes under this file name."""
+    import timm
+
     urls = ((name, timm.get_pretrained_cfg(name).url) for name in timm.list_pretrained())
     return next((name for name, url in urls if isinstance(url, str) and url.endswith(f"/{file_name}")), None)
 
@@ -142,6 +157,8 @@ def _changed_pooling(net: nn.Module, default: nn.Module) -> dict[str, str]:
 
 
 def _pooling(net: nn.Module) -> str | None:
+    from timm.layers import SelectAdaptivePool2d
+
     if isinstance(pooling := getattr(net, "global_pool", None), str):
         return pooling
     pools = [module for module in net.modules() if isinstance(module, SelectAdaptivePool2d)]

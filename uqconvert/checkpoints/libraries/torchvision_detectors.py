@@ -5,8 +5,6 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torchvision import models
-from torchvision.ops import FrozenBatchNorm2d
 
 from uqconvert.checkpoints.libraries import options as valid
 from uqconvert.checkpoints.libraries.skeleton import (
@@ -53,6 +51,8 @@ OPTIONS: dict[str, valid.Check] = {
 
 @cache
 def names() -> list[str]:
+    from torchvision import models
+
     return models.list_models(models.detection, exclude=["maskrcnn*", "keypointrcnn*"])
 
 
@@ -62,6 +62,9 @@ def selector_of(net: Any) -> Any:
 
 
 def create(name: str, options: dict[str, Any]) -> nn.Module:
+    from torchvision import models
+    from torchvision.ops import FrozenBatchNorm2d
+
     net = models.get_model(name, weights=None, weights_backbone=None, num_classes=options.get("num_classes"))
     if "frozen_norm_eps" in options:
         # The builders freeze the norms only when they download weights.
@@ -90,6 +93,8 @@ def options_for(name: str, default: nn.Module, shapes: Shapes) -> dict[str, Any]
 
 def describe(net: Any) -> tuple[str, dict[str, Any]] | None:
     """None unless a network that is built by name has all its settings too, such as its anchors."""
+    from torchvision import models
+
     shapes = shapes_of(net)
     for name in names():
         if inspect.signature(models.get_model_builder(name)).return_annotation is not type(net):
@@ -105,7 +110,11 @@ def describe(net: Any) -> tuple[str, dict[str, Any]] | None:
 
 def class_names(net: Any) -> tuple[str, ...] | None:
     """COCO's, for a detector with as many classes as the published ones have."""
-    described = describe(net) if type(net).__module__.startswith(models.detection.__name__) else None
+    if not type(net).__module__.startswith("torchvision.models.detection"):
+        return None
+    from torchvision import models
+
+    described = describe(net)
     if described is None or "num_classes" in described[1]:
         return None
     return tuple(models.get_model_weights(described[0])["DEFAULT"].meta["categories"])
@@ -117,6 +126,8 @@ def _skeleton(name: str, options: dict[str, Any]) -> nn.Module:
 
 
 def _chosen(net: Any) -> dict[str, Any]:
+    from torchvision.ops import FrozenBatchNorm2d
+
     transform, selector = net.transform, selector_of(net)
     frozen = next((each for each in net.modules() if isinstance(each, FrozenBatchNorm2d)), None)
     return {

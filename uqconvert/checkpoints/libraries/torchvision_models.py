@@ -1,4 +1,7 @@
-"""torchvision's models: building by name, and recognising them. Its detectors have a file of their own."""
+"""torchvision's models: building by name, and recognising them. Its detectors have a file of their own.
+
+Its import takes seconds, so each function makes it, and only for a name or a network that may be torchvision's.
+"""
 
 import inspect
 import warnings
@@ -7,7 +10,6 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torchvision import models
 
 from uqconvert.checkpoints.libraries import options as valid
 from uqconvert.checkpoints.libraries import torchvision_detectors as detectors
@@ -33,6 +35,8 @@ OPTIONS: dict[str, valid.Check] = {
 
 @cache
 def names() -> list[str]:
+    from torchvision import models
+
     return models.list_models(models) + models.list_models(models.segmentation) + detectors.names()
 
 
@@ -43,6 +47,8 @@ def check(name: str, options: dict[str, Any]) -> None:
 
 
 def create(name: str, options: dict[str, Any]) -> nn.Module:
+    from torchvision import models
+
     if name in detectors.names():
         return detectors.create(name, options)
     builder = models.get_model_builder(name)
@@ -60,6 +66,8 @@ def create(name: str, options: dict[str, Any]) -> nn.Module:
 
 
 def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None) -> nn.Module:
+    import torchvision  # noqa: F401  # Modules must not be imported on the meta device.
+
     # RegNet works its widths out with tensors, and needs their values.
     with on_meta(watcher, real_ranges=True):
         return create(name, options)
@@ -67,6 +75,8 @@ def skeleton(name: str, options: dict[str, Any], watcher: Watcher | None = None)
 
 def published_as(file_name: str) -> tuple[str, Any] | None:
     """The architecture and the weights that torchvision publishes under this file name."""
+    from torchvision import models
+
     published = ((name, weights) for name in names() for weights in models.get_model_weights(name))
     return next((pair for pair in published if pair[1].url.endswith(f"/{file_name}")), None)
 
@@ -96,6 +106,8 @@ def options_for(name: str, default: Any, shapes: Shapes) -> dict[str, Any]:
 def describe(net: nn.Module) -> tuple[str, dict[str, Any]] | None:
     if not type(net).__module__.startswith("torchvision."):
         return None
+    from torchvision import models
+
     if type(net).__module__.startswith(models.detection.__name__):
         return detectors.describe(net)
     shapes = shapes_of(net)
@@ -114,6 +126,8 @@ def describe(net: nn.Module) -> tuple[str, dict[str, Any]] | None:
 
 def data_config(name: str, options: dict[str, Any], weights: Any = None) -> dict[str, Any]:
     """The preprocessing of these published weights, or of the architecture's default ones. A detector does its own."""
+    from torchvision import models
+
     if name in detectors.names():
         return {}
     steps = (weights or models.get_model_weights(name)["DEFAULT"]).transforms()
@@ -131,6 +145,8 @@ def data_config(name: str, options: dict[str, Any], weights: Any = None) -> dict
 
 def assumption(name: str) -> str | None:
     """Which weights' preprocessing is the default, where the architecture has others that differ."""
+    from torchvision import models
+
     sets = {weights.name: data_config(name, {}, weights) for weights in models.get_model_weights(name)}
     default = sets[chosen := default_weights(name)]
     others = [
@@ -146,6 +162,8 @@ def assumption(name: str) -> str | None:
 
 
 def default_weights(name: str) -> str:
+    from torchvision import models
+
     return models.get_model_weights(name)["DEFAULT"].name
 
 

@@ -1,12 +1,10 @@
 """What kind of layer a module is. Only this file knows timm's and torchvision's classes."""
 
+import sys
 from typing import Literal
 
 import torch
-from timm import layers as timm_layers
-from timm.layers import evo_norm, filter_response_norm, norm, norm_act
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from uqconvert.engine.graph.rewriting import substituted
 from uqconvert.torch_internals import (
@@ -21,19 +19,20 @@ from uqconvert.torch_internals import (
 Kind = Literal["norm", "linear", "conv", "dropout"]
 
 _TORCH_NORMS = (NormWithStatistics, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_CHANNELS_FIRST = (NormWithStatistics, nn.GroupNorm, FrozenBatchNorm2d, norm_act.FrozenBatchNormAct2d)
-_TIMM_NORM_FILES = {module.__name__ for module in (norm, norm_act, evo_norm, filter_response_norm)}
-# The classes whose forward is known to be a plain batch norm, then `drop` and `act` if it has them.
-_PLAIN_BATCH_NORMS = (
-    nn.BatchNorm1d,
-    nn.BatchNorm2d,
-    nn.BatchNorm3d,
-    nn.SyncBatchNorm,
-    FrozenBatchNorm2d,
-    timm_layers.BatchNormAct2d,
-    timm_layers.SyncBatchNormAct,
-    norm_act.FrozenBatchNormAct2d,
-)
+_TIMM_NORM_FILES = {
+    f"timm.layers.{name}" for name in ("norm", "norm_act", "evo_norm", "filter_response_norm")
+}
+
+
+def _imported(library: str, *names: str) -> tuple[type[nn.Module], ...]:
+    """A library's classes, if it is in use. No layer has them otherwise, and its import takes seconds."""
+    return tuple(cls for name in names if (cls := getattr(sys.modules.get(library), name, None)))
+
+
+def _frozen_norms() -> tuple[type[nn.Module], ...]:
+    return _imported("torchvision.ops", "FrozenBatchNorm2d") + _imported(
+        "timm.layers.norm_act", "FrozenBatchNormAct2d"
+    )
 
 
 def kind_of(module: nn.Module) -> Kind | None:
@@ -43,7 +42,7 @@ def kind_of(module: nn.Module) -> Kind | None:
         return "conv"
     if isinstance(module, AnyDropout):
         return "dropout"
-    if isinstance(module, (*_TORCH_NORMS, *_CHANNELS_FIRST)):
+    if isinstance(module, (*_TORCH_NORMS, *_frozen_norms())):
         return "norm"
     if any(cls.__module__ in _TIMM_NORM_FILES for cls in type(module).__mro__):
         return "norm"
@@ -60,12 +59,15 @@ def updates_statistics(module: nn.Module) -> bool:
 
 
 def is_plain_batch_norm(module: nn.Module) -> bool:
-    return type(module) in _PLAIN_BATCH_NORMS and has_statistics(module)
+    """Whether its forward is known to be a plain batch norm, then `drop` and `act` if it has them."""
+    plain = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, *_frozen_norms())
+    fused = _imported("timm.layers", "BatchNormAct2d", "SyncBatchNormAct")
+    return type(module) in (*plain, *fused) and has_statistics(module)
 
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether the output is linear in `weight`, which is false for standardised weights."""
-    plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, timm_layers.Linear, timm_layers.Conv2dSame)
+    plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_imported("timm.layers", "Linear", "Conv2dSame"))
     transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
     return any(type(module).forward is cls.forward for cls in (*plain, *transposed)) and (
         convolving_method(type(module)) in (None, *map(convolving_method, (*plain, *transposed)))
@@ -74,7 +76,7 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def is_standardised_conv(module: nn.Module) -> bool:
     """timm's convolutions that normalise each output channel's weights."""
-    return isinstance(module, nn.Conv2d) and type(module).__module__ == timm_layers.StdConv2d.__module__
+    return isinstance(module, nn.Conv2d) and type(module).__module__ == "timm.layers.std_conv"
 
 
 def fused_layers(module: nn.Module) -> dict[str, nn.Module]:
@@ -121,7 +123,7 @@ def acts_as_norm(module: nn.Module, x: Tensor) -> bool:
 
 def channel_axis(module: nn.Module, x: Tensor) -> int:
     """The axis of `x` that a layer's weights run along: 1 or -1."""
-    if isinstance(module, (AnyConv, *_CHANNELS_FIRST)):
+    if isinstance(module, (AnyConv, NormWithStatistics, nn.GroupNorm, *_frozen_norms())):
         return 1
     shape = gain_shape(module)
     if isinstance(module, nn.Linear) or shape is None or x.ndim < 3:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -52,6 +51,8 @@ def _candidates(source: UncertainModel) -> Iterator[str]:
     if isinstance(source.preprocessing, TextPreprocessing):
         yield from GENERAL["text"]
     elif has_views(source.probe_inputs()):
+        import timm
+
         tag = getattr(net, "pretrained_cfg", {}).get("tag")
         name = f"{architecture.name}.{tag}" if tag else architecture.name
         if architecture.library == "timm" and timm.is_model_pretrained(name):

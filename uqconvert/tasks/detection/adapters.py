@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import batched_nms
 
 from uqconvert.errors import UQError
 
@@ -109,6 +108,8 @@ class BoxAdapter(nn.Module):
         if self.nms_iou is None:
             # A small image may have fewer candidates than places.
             return Detections(*(_filled(each, self.places) for each in highest(candidates, self.places)))
+        from torchvision.ops import batched_nms
+
         images = []
         for found in map(Detections._make, zip(*highest(candidates, _MOST_COMPARED), strict=True)):
             kept = batched_nms(found.boxes, found.score, found.label, self.nms_iou)[: self.places]

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_convert
 
 from uqconvert.checkpoints.libraries import torchvision_detectors
 from uqconvert.checkpoints.libraries.purposes import is_library_detector
@@ -62,6 +61,8 @@ class TransformersAdapter(BoxAdapter):
         return Detections(boxes, score, label, F.pad(scores, (0, 1)).topk(2).values[..., 1])
 
     def loss(self, images: Sequence[Tensor], targets: Sequence[dict[str, Tensor]]) -> Tensor:
+        from torchvision.ops import box_convert
+
         losses = []
         for image, target in zip(images, targets, strict=True):
             size = target["boxes"].new_tensor([image.shape[2], image.shape[1]] * 2)
