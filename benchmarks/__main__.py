@@ -1,12 +1,15 @@
-"""`python -m benchmarks NAME [DATA] [options]`
+"""`python -m benchmarks NAME [DATA] [options] [--record FILE]`, or `python -m benchmarks --update-docs`
 
 A benchmark is a module with `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+
+from benchmarks.harness.pages import update_docs
 
 # The summaries are here so that the list does not wait for torch.
 BENCHMARKS = {
@@ -48,10 +51,14 @@ def module_of(name: str) -> str:
 
 def main(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
-        print("usage: python -m benchmarks NAME [DATA] [options]\n\nNAME --help says what one needs.\n")
+        print("usage: python -m benchmarks NAME [DATA] [options]\n\nNAME --help says what one needs.")
+        print("--update-docs makes the tables of the docs from benchmarks/recorded.\n")
         print(*(f"  {name:20}{summary}" for name, (_, summary) in BENCHMARKS.items()), sep="\n")
         return
     name, *rest = words
+    if name == "--update-docs":
+        update_docs()
+        return
     if name not in BENCHMARKS:
         print(f"There is no benchmark '{name}'. `python -m benchmarks` lists them.", file=sys.stderr)
         sys.exit(2)
@@ -62,7 +69,17 @@ def main(words: Sequence[str]) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     module.add_arguments(parser)
-    module.run(parser.parse_args(rest))
+    parser.add_argument("--record", metavar="FILE", help="keep the tables in benchmarks/recorded/FILE.json")
+    arguments = parser.parse_args(rest)
+    if arguments.record is None:
+        module.run(arguments)
+        return
+    if not re.fullmatch(r"[\w-]+", arguments.record):
+        parser.error("--record takes a name of letters, digits and hyphens, with no folder or suffix")
+    from benchmarks.harness.recording import recording  # imports torch, which the list does not wait for
+
+    with recording(arguments.record, words, arguments):
+        module.run(arguments)
 
 
 if __name__ == "__main__":
