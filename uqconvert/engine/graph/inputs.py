@@ -60,17 +60,21 @@ class Inputs:
         return inputs
 
     def leaves(self) -> list[Any]:
-        if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor):
-            return [self.args[0]]
-        return pytree.tree_leaves((self.args, self.kwargs))
+        return self._plain_tensors() or pytree.tree_leaves((self.args, self.kwargs))
+
+    def _plain_tensors(self) -> list[Tensor]:
+        """The arguments, if each is a tensor. They usually are, and pytree takes ten times as long to see it."""
+        values = [*self.args, *self.kwargs.values()]
+        return values if all(isinstance(value, Tensor) for value in values) else []
 
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
 
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
-        if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor):
-            return Inputs((function(self.args[0]),), {}, self.returned, self.whole, self.selected)
-        args, kwargs = pytree.tree_map_only(Tensor, function, (self.args, self.kwargs))
+        if self._plain_tensors():
+            args, kwargs = tuple(map(function, self.args)), {k: function(v) for k, v in self.kwargs.items()}
+        else:
+            args, kwargs = pytree.tree_map_only(Tensor, function, (self.args, self.kwargs))
         return Inputs(args, kwargs, self.returned, self.whole, self.selected)
 
     @property

@@ -109,8 +109,12 @@ def slots_of(net: nn.Module, names: Iterable[str]) -> dict[str, list[Slot]]:
 
 def first_weight(net: nn.Module) -> Tensor:
     """A tensor with the network's device and precision."""
-    tensors = (tensor for kind in (net.parameters, net.buffers) for tensor in kind())
-    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+    for own in (own_parameters, own_buffers):
+        for module in net.modules():
+            for tensor in own(module).values():
+                if tensor is not None and tensor.is_floating_point():
+                    return tensor
+    return torch.empty(0)
 
 
 def tensor_at(net: nn.Module, name: str) -> Tensor:
