@@ -22,7 +22,7 @@ from uqconvert.engine.weights import Fingerprint
 from uqconvert.errors import brief
 from uqconvert.hardware import agree, differentiable, generators_kept, room_for_draws
 from uqconvert.messages import warn_of_fallback
-from uqconvert.torch_internals import has_hooks, tensors_of
+from uqconvert.torch_internals import has_hooks, modules_of, tensors_of
 
 _PROGRAMS_KEPT = 8
 # Draws through small layers run as one batched product, of about this many activations.
@@ -213,16 +213,21 @@ class Runner:
         return torch.is_autocast_enabled(device := self._device()) and torch.get_autocast_dtype(device)
 
     def _key(self, inputs: Inputs, training: bool, tapped: frozenset[str]) -> Hashable:
-        state = [(id(module), module.training, has_hooks(module)) for module in self.net.modules()]
+        state = [(id(module), module.training, has_hooks(module)) for module in modules_of(self.net)]
         learning = [parameter.requires_grad for parameter in self.net.parameters()] if training else []
         return inputs.signature(), training, tapped, tuple(state), tuple(learning)
 
-    def _watched(self, program: Program | None, training: bool) -> list[Tensor]:
+    def _fingerprint(self, program: Program | None, training: bool) -> Fingerprint:
         if training:
-            return program.folded_tensors() if program else []
-        return tensors_of(self.owner)
+            return Fingerprint(program.folded_tensors() if program else [], self.copied())
+        return Fingerprint.of(self.owner, self.copied())
 
-    def _copied(self) -> list[Tensor]:
+    def _is_current(self, built: Built, training: bool) -> bool:
+        if training:
+            return built.fingerprint.matches(built.program.folded_tensors() if built.program else [])
+        return built.fingerprint.is_of(self.owner)
+
+    def copied(self) -> list[Tensor]:
         """The tensors that prepared draws are computed from."""
         own = (getattr(*slots[0]) for slots in self.slots.values())
         return [*own, *(tensor for variation in self.variations for tensor in tensors_of(variation))]
@@ -245,7 +250,7 @@ class Runner:
             # A trace that went stale halfway through a pass would leave the other processes waiting.
             key = exact_key if exact_key in self.built or current_shard() else key
             built = self.built.get(key)
-            if built is None or not built.fingerprint.matches(self._watched(built.program, training)):
+            if built is None or not self._is_current(built, training):
                 try:
                     built = self._build(
                         key, inputs if key is exact_key else inputs.rows(slice(2)), draw, training, tapped
@@ -291,7 +296,7 @@ class Runner:
                     self.fall_back(f"its {'fused' if fuse else 'unfused'} program {fault}")
         while len(self.built) >= _PROGRAMS_KEPT:
             del self.built[next(iter(self.built))]
-        self.built[key] = Built(program, Fingerprint(self._watched(program, training), self._copied()))
+        self.built[key] = Built(program, self._fingerprint(program, training))
         return self.built[key]
 
     def _draws_its_own_noise(self, example: Inputs, draw: Draw) -> bool:

@@ -21,6 +21,7 @@ from uqconvert.engine.runner import DrawPlan, Runner
 from uqconvert.engine.view import View
 from uqconvert.errors import UQError
 from uqconvert.options import check_range
+from uqconvert.torch_internals import modules_of
 
 _PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS, _MOST_DRAWS = 2**16, 64, 64
 
@@ -88,7 +89,7 @@ class Sampler(nn.Module, ABC):
     def serving(self, request: Request) -> Iterator[None]:
         """A network reads its mode from its own modules, so they hold the request's mode, and other threads wait."""
         with self.lock:
-            training = [] if request.training else [module for module in self.modules() if module.training]
+            training = [] if request.training else [module for module in modules_of(self) if module.training]
             for module in training:
                 if module.training:  # Its parent's call has usually reached it.
                     module.train(False)
@@ -154,6 +155,11 @@ class Sampler(nn.Module, ABC):
 
     def drop_programs(self) -> None:
         """Forget what was compiled for weights that are gone, so that their memory is freed."""
+
+    def copied_tensors(self) -> list[Tensor]:
+        """The tensors of which its programs keep copies, in some form, between calls."""
+        runners = (each.runner for each in self.modules() if isinstance(each, NetworkSampler))
+        return [tensor for runner in runners for tensor in runner.copied()]
 
     def is_fitted(self) -> bool:
         """False while a method has not seen the data that it needs."""

@@ -1,22 +1,29 @@
 """A model's tensors: each listed once, copied and restored, and watched for changes."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from uqconvert.errors import UQError
-from uqconvert.torch_internals import storage_id, version_of
+from uqconvert.torch_internals import storage_id, tensors_of, version_of
 
 # Where a calibrated model's `state_dict` holds what is no weight.
 CALIBRATION_KEY = "_calibration"
-_FEWEST_SAMPLED, _LARGEST_MATRIX_READ_WHOLE = 4096, 2**16
+_FEWEST_SAMPLED, _LARGEST_MATRIX_READ_WHOLE = 1024, 2**16
+_BYTES_SUMMED_AT_ONCE = 2**26
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _Identity = tuple[int, int, int]
-_hashes: ContextVar[dict[_Identity, int] | None] = ContextVar("hashes", default=None)
+# A tensor, and whether it is read whole.
+_Part = tuple[_Identity, bool]
+_at_rest: ContextVar[dict[Hashable, Any] | None] = ContextVar("at_rest", default=None)
 
 
 def unique_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -97,48 +104,92 @@ class Fingerprint:
 
     def __init__(self, tensors: Sequence[Tensor], copied: Iterable[Tensor] = ()) -> None:
         self.identity, always = _identity(tensors), set(map(id, copied))
-        self.hashed: list[tuple[_Identity, memoryview]] = []
-        self.summed: list[Tensor] = []
-        # By type, since CUDA copies each part of a concatenation that mixes them.
-        self.sampled: dict[torch.dtype, list[Tensor]] = {}
-        for key, tensor in zip(self.identity, tensors, strict=True):
-            if not tensor.numel():
+        self.on_host: dict[_Part, np.ndarray] = {}
+        elsewhere: dict[_Part, Tensor] = {}
+        for identity, tensor in zip(self.identity, tensors, strict=True):
+            if not (size := tensor.numel()):
                 continue
-            memory = _memory_of(tensor)
-            whole = tensor.ndim != 2 or len(memory) <= _LARGEST_MATRIX_READ_WHOLE or id(tensor) in always
-            if whole and tensor.device.type == "cpu":
-                self.hashed.append((key, memory.view(torch.uint8).numpy().data))
-                continue
-            self.sampled.setdefault(tensor.dtype, []).append(sample := memory[:: _step_through(tensor)])
-            if whole and len(sample) < len(memory):  # An accelerator has no hash, but sums quickly.
-                self.summed.append(memory.view(torch.uint8))
-        self.hashes, self.values = self._hash(), self._read()
+            whole = tensor.ndim != 2 or size <= _LARGEST_MATRIX_READ_WHOLE or id(tensor) in always
+            if _is_on_host(tensor):
+                step = 1 if whole else _step_through(tensor)
+                self.on_host[identity, whole] = _memory_of(tensor).numpy()[::step]
+            else:
+                elsewhere[identity, whole] = tensor
+        self.parts, self.gathered = [*self.on_host, *elsewhere], _Gathered(elsewhere)
+        self.digests = self._read()
 
-    def _hash(self) -> list[int]:
-        known = {} if (shared := _hashes.get()) is None else shared
-        known.update({key: xxhash.xxh3_64_intdigest(data) for key, data in self.hashed if key not in known})
-        return [known[key] for key, _ in self.hashed]
-
-    def _read(self) -> list[Tensor]:
-        samples = [torch.cat(each).nan_to_num() for each in self.sampled.values()]
-        return samples + ([torch.stack([each.sum() for each in self.summed])] if self.summed else [])
+    @classmethod
+    def of(cls, model: nn.Module, copied: Iterable[Tensor] = ()) -> "Fingerprint":
+        """Of all its tensors. Its last pass may have replaced a buffer, so they are listed anew."""
+        fingerprint = cls(tensors_of(model), copied)
+        _known()[model] = fingerprint.identity
+        return fingerprint
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:
-        return (
-            _identity(tensors) == self.identity
-            and self._hash() == self.hashes
-            and all(map(torch.equal, self._read(), self.values))
-        )
+        return _identity(tensors) == self.identity and self._read() == self.digests
+
+    def is_of(self, model: nn.Module) -> bool:
+        """Whether it matches all the tensors of `model`."""
+        if model not in (known := _known()):
+            known[model] = _identity(tensors_of(model))
+        if known[model] != self.identity:
+            return False
+        if self not in known:
+            known[self] = self._read() == self.digests
+        return known[self]
+
+    def _read(self) -> list[int]:
+        known = _known()
+        for part, values in self.on_host.items():
+            if part not in known:
+                known[part] = xxhash.xxh3_64_intdigest(values if part[1] else values.tobytes())  # type: ignore[arg-type]
+        if not all(part in known for part, _ in self.gathered.spans):
+            known.update(self.gathered.digests())
+        return [known[part] for part in self.parts]
+
+
+class _Gathered:
+    """Tensors on an accelerator, which are read in a few operators and one wait, however many they are.
+
+    It has no hash, so it gives a sample of each tensor and, of one that is to be read whole, the sum of its bits too.
+    """
+
+    def __init__(self, tensors: Mapping[_Part, Tensor]) -> None:
+        # By type, since CUDA copies each part of a concatenation that mixes them.
+        sampled: dict[torch.dtype, dict[_Part, Tensor]] = {}
+        summed: dict[tuple[torch.dtype, int], dict[_Part, Tensor]] = {}
+        total = 0
+        for part, tensor in tensors.items():
+            memory, step = _memory_of(tensor), _step_through(tensor)
+            sampled.setdefault(memory.dtype, {})[part] = memory[::step]
+            if part[1] and step > 1:
+                total += memory.nbytes
+                summed.setdefault((memory.dtype, total // _BYTES_SUMMED_AT_ONCE), {})[part] = memory
+        self.samples = [list(group.values()) for group in sampled.values()]
+        self.runs = [(run := list(group.values()), _last_places(run)) for group in summed.values()]
+        # The tensor that each span of the bytes that come back belongs to, and its length.
+        self.spans = [(part, each.nbytes) for group in sampled.values() for part, each in group.items()]
+        self.spans += [(part, each.itemsize) for group in summed.values() for part, each in group.items()]
+
+    def digests(self) -> dict[_Part, int]:
+        totals = [torch.cat(run).cumsum_(0).index_select(0, ends) for run, ends in self.runs]
+        sums = [each.diff(prepend=each.new_zeros(1)) for each in totals]
+        found = torch.cat([each.view(torch.uint8) for each in (*map(torch.cat, self.samples), *sums)])
+        data, digests, start = found.cpu().numpy().data, dict[_Part, int](), 0
+        for part, length in self.spans:
+            digests[part] = xxhash.xxh3_64_intdigest(data[start : start + length], digests.get(part, 0))
+            start += length
+        return digests
 
 
 @contextmanager
 def weights_at_rest() -> Iterator[None]:
-    """For a call that edits no weight, so that all its fingerprints share one reading of each tensor."""
-    token = _hashes.set({} if (shared := _hashes.get()) is None else shared)
+    """For a call that edits no weight, so that all its fingerprints share one listing and one reading of the tensors."""
+    token = _at_rest.set(_known())
     try:
         yield
     finally:
-        _hashes.reset(token)
+        _at_rest.reset(token)
 
 
 def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
@@ -154,13 +205,28 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     return state.hexdigest()
 
 
+def _known() -> dict[Hashable, Any]:
+    """What this call has found so far: each model's identity, each part's digest and each fingerprint's verdict."""
+    return {} if (known := _at_rest.get()) is None else known
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
+
+
 def _identity(tensors: Sequence[Tensor]) -> list[_Identity]:
     return [(t.data_ptr(), t.numel(), version_of(t)) for t in tensors]
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
+    """As whole numbers, whose sums lose no bit and in which NaN equals itself."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((extent,), (1,))
+    return tensor.detach().as_strided((extent,), (1,)).view(_INTEGERS.get(tensor.itemsize, torch.int64))
+
+
+def _last_places(tensors: Sequence[Tensor]) -> Tensor:
+    """Where each ends in their concatenation."""
+    return torch.tensor([end - 1 for end in accumulate(map(len, tensors))], device=tensors[0].device)
 
 
 def _step_through(tensor: Tensor) -> int:

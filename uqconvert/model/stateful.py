@@ -44,7 +44,7 @@ class Stateful(nn.Module, Generic[S_co]):
         with self.sampler.lock:
             if values.get("calibration") is not None:
                 values["calibration"] = replace(values["calibration"], checksum=self._checksum())
-                self._compared = Fingerprint(tensors_of(self.sampler)), True
+                self._compared = self._fingerprint(), True
             state = replace(self._state, **values)
             if (
                 state.calibration
@@ -72,14 +72,19 @@ class Stateful(nn.Module, Generic[S_co]):
         with self.sampler.lock:
             if (calibration := self._state.calibration) is None:
                 return None
-            tensors, before = tensors_of(self.sampler), self._compared
-            if not in_full and before is not None and before[0].matches(tensors):
+            before = self._compared
+            if not in_full and before is not None and before[0].is_of(self.sampler):
                 return calibration if before[1] else None
             holds = self._checksum() == calibration.checksum
-            self._compared = Fingerprint(tensors), holds
+            self._compared = self._fingerprint(), holds
         if not holds and (before is None or before[1]):
             warn(_DROPPED.format("weights or options are not those that"))
         return calibration if holds else None
+
+    def _fingerprint(self) -> Fingerprint:
+        # On an accelerator it reads all that the programs will ask for too, so that a call waits once.
+        on_host = first_weight(self.sampler).device.type == "cpu"
+        return Fingerprint.of(self.sampler, () if on_host else self.sampler.copied_tensors())
 
     def _checksum(self) -> str:
         return checksum(unique_tensors(self.sampler), self._options())
@@ -146,7 +151,7 @@ class Stateful(nn.Module, Generic[S_co]):
             super()._apply(fn, recurse)
             if places != [tensor.data_ptr() for tensor in tensors_of(self.sampler)]:
                 if not calibration and self._compared:
-                    self._compared = Fingerprint(tensors_of(self.sampler)), False
+                    self._compared = self._fingerprint(), False
                 for sampler in (each for each in self.modules() if isinstance(each, Sampler)):
                     sampler.drop_programs()
             if calibration and self._compared and not self._compared[0].matches(tensors_of(self.sampler)):
