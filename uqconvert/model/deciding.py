@@ -104,9 +104,12 @@ class Output:
 
 
 def features_for(
-    inputs: Inputs, sites: Sequence[FeatureSite], pixel_site: FeatureSite | None
+    inputs: Inputs, sites: Sequence[FeatureSite], pixel_site: FeatureSite | None, exporting: bool = False
 ) -> Features | None:
     mask = inputs.kwargs.get("attention_mask")
+    # A text that comes alone has no padding. An export cannot look, and an accelerator would be waited for.
+    if sites and not exporting and isinstance(mask, Tensor) and mask.is_cpu and mask.all():
+        mask = None
 
     def pooled(site: FeatureSite, x: Tensor) -> Tensor:
         return inputs.selected_of(site.pooled(x, mask))
