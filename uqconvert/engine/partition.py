@@ -8,6 +8,7 @@ from torch import fx, nn
 from uqconvert.engine.graph.rewriting import Slot
 from uqconvert.engine.graph.tracing import Trace
 from uqconvert.engine.noise import NoiseLayer
+from uqconvert.torch_internals import has_hooks
 
 
 def is_random_module(module: nn.Module, varied: Collection[nn.Module]) -> bool:
@@ -83,15 +84,20 @@ def executable(
             # Read on each run, since a draw may have substituted the tensor.
             owner, attribute = trace.slot(node) or (trace.tensor(node), None)
             attributes[name] = _Read(owner, attribute)
-            copies[node] = graph.call_module(name)
-            continue
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        if node.op == "call_module":
+            copies[node] = graph.call_method("forward", (graph.get_attr(name),))
+        elif node.op == "call_module":
             attributes[name] = extra[node] if extra and node in extra else trace.module(node)
-            copies[node].target = name
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            # `__call__` takes as long as a small layer does. A layer that gains a hook gets a new program.
+            method = "__call__" if has_hooks(attributes[name]) else "forward"
+            copies[node] = graph.call_method(method, (graph.get_attr(name), *args), kwargs)
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(fx.map_arg(outputs, copies.__getitem__))
+    module = fx.GraphModule(attributes, graph)
+    vars(module).update(attributes)  # They are found there without a failed lookup first.
     # The bare forward method: GraphModule's own call prints a listing for every error.
-    return fx.GraphModule(attributes, graph).forward
+    return module.forward
 
 
 class _Read(nn.Module):
