@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -71,6 +72,25 @@ class _RunningMean:
             disagreement=disagreement,
             energy=torch.as_tensor(self.energy / self.weight),
         )
+
+
+def _of_one_draw(logits: Tensor) -> ClassPrediction:
+    """What `_RunningMean` gives for one draw, [batch, classes, ...], in a quarter of its operators."""
+    log_probs = logits.log_softmax(1)
+    probs, entropy = log_probs.exp(), _entropy(log_probs, 1)
+    confidence, label = probs.max(1)
+    epistemic = entropy * 0  # It stays NaN for an input that gives NaN.
+    return ClassPrediction(
+        entropy.clone(),
+        epistemic,
+        probs=probs,
+        log_probs=log_probs,
+        entropy=entropy,
+        label=label,
+        confidence=confidence,
+        disagreement=torch.zeros_like(entropy),
+        energy=-logits.logsumexp(1),
+    )
 
 
 @dataclass(frozen=True)
@@ -151,19 +171,27 @@ class Categorical(Likelihood[ClassPrediction]):
         return probs.sum(0).diag() - probs.T @ probs
 
     def combine(self, draws: Iterable[Draws]) -> ClassPrediction:
-        mean = _RunningMean()
-        for chunk in narrowed(draws, self.spread_factor):
-            closed = chunk.spread.mean_logits(chunk.outputs[0], self.temperature) if chunk.spread else None
-            closed = None if closed is None else self.logits(self._shifted(widened(closed))[None])[0]
-            logits = self.logits(self.tempered(widened(chunk.sampled())))
-            mean.add(logits, chunk.weight * len(chunk.outputs), closed)
-        prediction = mean.prediction()
+        chunks = iter(narrowed(draws, self.spread_factor))
+        first, *second = islice(chunks, 2)
+        if not second and first.spread is None and len(first.outputs) == 1:
+            prediction = _of_one_draw(self.logits(self.tempered(widened(first.outputs)))[0])
+        else:
+            prediction = self._mean_of(chain([first], second, chunks))
         if self.class_axis == 1:
             return prediction
         probs, log_probs = (
             each.movedim(1, self.class_axis) for each in (prediction.probs, prediction.log_probs)
         )
         return replace(prediction, probs=probs, log_probs=log_probs)
+
+    def _mean_of(self, chunks: Iterable[Draws]) -> ClassPrediction:
+        mean = _RunningMean()
+        for chunk in chunks:
+            closed = chunk.spread.mean_logits(chunk.outputs[0], self.temperature) if chunk.spread else None
+            closed = None if closed is None else self.logits(self._shifted(widened(closed))[None])[0]
+            logits = self.logits(self.tempered(widened(chunk.sampled())))
+            mean.add(logits, chunk.weight * len(chunk.outputs), closed)
+        return mean.prediction()
 
     def drop_in(self, prediction: ClassPrediction) -> Tensor:
         return prediction.log_probs
