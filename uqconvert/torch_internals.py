@@ -57,18 +57,22 @@ def detach_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """Each parent before its children. It is several times quicker than `modules`, which builds every name."""
-    found, seen = [model], {id(model), id(None)}
+    found, seen = [model], {model}
     for module in found:
         for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)  # type: ignore[arg-type]
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
     return found
 
 
 def tensors_of(model: nn.Module) -> list[Tensor]:
     """Its parameters and buffers, in a fraction of the time that `state_dict` takes."""
-    kinds = [kind for module in modules_of(model) for kind in (module._parameters, module._buffers) if kind]
+    return tensors_in(modules_of(model))
+
+
+def tensors_in(modules: list[nn.Module]) -> list[Tensor]:
+    kinds = [kind for module in modules for kind in (module._parameters, module._buffers) if kind]
     return [tensor for kind in kinds for tensor in kind.values() if tensor is not None]
 
 
