@@ -1,10 +1,10 @@
 """Named features: what enters some of the layers with noise off, read during a pass."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -32,7 +32,7 @@ class Features:
     wanted: Mapping[str, Feature]
     values: dict[str, Tensor] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def paths(self) -> frozenset[str]:
         return frozenset(feature.path for feature in self.wanted.values())
 
@@ -47,14 +47,21 @@ _recording: ContextVar[Features | None] = ContextVar("recording", default=None)
 @contextmanager
 def recording(features: Features | None, net: nn.Module, tapped: Collection[str] = ()) -> Iterator[None]:
     """A program records the paths in `tapped` itself. Any other layer gets a hook for this pass."""
-    with ExitStack() as stack:
-        if features is not None:
-            stack.callback(_recording.reset, _recording.set(features))
-            for path in features.paths.difference(tapped):
-                stack.enter_context(
-                    module_at(net, path).register_forward_pre_hook(partial(_hook, path), with_kwargs=True)
-                )
+    if features is None:
         yield
+        return
+    layers = {path: module_at(net, path) for path in features.paths.difference(tapped)}
+    hooks = [
+        each.register_forward_pre_hook(partial(_hook, path), with_kwargs=True)
+        for path, each in layers.items()
+    ]
+    token = _recording.set(features)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+        for hook in hooks:
+            hook.remove()
 
 
 @contextmanager

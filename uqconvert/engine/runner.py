@@ -18,11 +18,11 @@ from uqconvert.engine.graph.rewriting import first_weight, slots_of, substituted
 from uqconvert.engine.noise import Draw, NoiseLayer, Variation
 from uqconvert.engine.program import Program, Values
 from uqconvert.engine.reuse import Reuse
-from uqconvert.engine.weights import Fingerprint
+from uqconvert.engine.weights import Fingerprint, listed_modules
 from uqconvert.errors import brief
 from uqconvert.hardware import agree, differentiable, generators_kept, room_for_draws
 from uqconvert.messages import warn_of_fallback
-from uqconvert.torch_internals import has_hooks, modules_of, tensors_of
+from uqconvert.torch_internals import has_hooks, tensors_of
 
 _PROGRAMS_KEPT = 8
 # Draws through small layers run as one batched product, of about this many activations.
@@ -213,7 +213,7 @@ class Runner:
         return torch.is_autocast_enabled(device := self._device()) and torch.get_autocast_dtype(device)
 
     def _key(self, inputs: Inputs, training: bool, tapped: frozenset[str]) -> Hashable:
-        state = [(id(module), module.training, has_hooks(module)) for module in modules_of(self.net)]
+        state = [(id(module), module.training, has_hooks(module)) for module in listed_modules(self.owner)]
         learning = [parameter.requires_grad for parameter in self.net.parameters()] if training else []
         return inputs.signature(), training, tapped, tuple(state), tuple(learning)
 

@@ -19,9 +19,9 @@ from uqconvert.engine.network import Network
 from uqconvert.engine.noise import Draw, Variation
 from uqconvert.engine.runner import DrawPlan, Runner
 from uqconvert.engine.view import View
+from uqconvert.engine.weights import listed_modules
 from uqconvert.errors import UQError
 from uqconvert.options import check_range
-from uqconvert.torch_internals import modules_of
 
 _PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS, _MOST_DRAWS = 2**16, 64, 64
 
@@ -89,7 +89,9 @@ class Sampler(nn.Module, ABC):
     def serving(self, request: Request) -> Iterator[None]:
         """A network reads its mode from its own modules, so they hold the request's mode, and other threads wait."""
         with self.lock:
-            training = [] if request.training else [module for module in modules_of(self) if module.training]
+            training = (
+                [] if request.training else [module for module in listed_modules(self) if module.training]
+            )
             for module in training:
                 if module.training:  # Its parent's call has usually reached it.
                     module.train(False)

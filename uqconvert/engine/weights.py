@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor, nn
 
 from uqconvert.errors import UQError
-from uqconvert.torch_internals import storage_id, tensors_of, version_of
+from uqconvert.torch_internals import modules_of, storage_id, tensors_in, tensors_of, version_of
 
 # Where a calibrated model's `state_dict` holds what is no weight.
 CALIBRATION_KEY = "_calibration"
@@ -131,7 +131,7 @@ class Fingerprint:
     def is_of(self, model: nn.Module) -> bool:
         """Whether it matches all the tensors of `model`."""
         if model not in (known := _known()):
-            known[model] = _identity(tensors_of(model))
+            known[model] = _identity(tensors_in(listed_modules(model)))
         if known[model] != self.identity:
             return False
         if self not in known:
@@ -192,6 +192,13 @@ def weights_at_rest() -> Iterator[None]:
         _at_rest.reset(token)
 
 
+def listed_modules(model: nn.Module) -> list[nn.Module]:
+    """Each parent before its children. Within `weights_at_rest` they are listed once."""
+    if (key := (model, "modules")) not in (known := _known()):
+        known[key] = modules_of(model)
+    return known[key]
+
+
 def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     """Hash every byte, whatever the device and the layout in memory."""
     state = xxhash.xxh3_128(text.encode(errors="backslashreplace"))
@@ -206,7 +213,7 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
 
 
 def _known() -> dict[Hashable, Any]:
-    """What this call has found so far: each model's identity, each part's digest and each fingerprint's verdict."""
+    """What this call has found so far: each model's modules and identity, each part's digest and each fingerprint's verdict."""
     return {} if (known := _at_rest.get()) is None else known
 
 

@@ -71,10 +71,15 @@ class Output:
             found,
             features=found.features if task.has_own_features else recorded,
             answer=task.answer_for_drift(prediction),
-            usable=task.is_finite(prediction) & self.usable,
+            usable=self.finite(task, prediction),
             # A task's own features may be those of one part of an input, whose score is not the whole's.
             ood_score=None if task.has_own_features else prediction.ood_score,
         )
+
+    def finite(self, task: Task, prediction: Prediction) -> Tensor:
+        """[batch]: whether both the input and the answer are free of NaN and infinity."""
+        finite = task.is_finite(prediction)
+        return finite if self.usable is True else finite & self.usable
 
     def decided(self, calibration: Calibration) -> Prediction:
         """The prediction, with the decisions of `calibration`."""
@@ -82,7 +87,8 @@ class Output:
         prediction = self.predicted(task)
         if not policy.decides:
             return prediction
-        scores = replace(self, targets=None).scores(task, prediction, policy.confidences)
+        unlabelled = self if self.targets is None else replace(self, targets=None)
+        scores = unlabelled.scores(task, prediction, policy.confidences)
         found: dict[str, Any] = policy.decide(scores)._asdict()
         if policy.sets is not None:
             sets = task.prediction_set(prediction, policy.sets)

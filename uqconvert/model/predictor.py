@@ -152,10 +152,7 @@ class Predictor(Learner[S_co]):
         """What a user gets for `output`. One draw has no spread, and a zero would claim that the model is sure."""
         calibration.task.warn_if_incomplete()
         prediction = calibration.task.for_user(output.decided(calibration), self.class_names)
-        if (
-            prediction.is_ood is None
-            and not (finite := calibration.task.is_finite(prediction) & output.usable).all()
-        ):
+        if prediction.is_ood is None and not (finite := output.finite(calibration.task, prediction)).all():
             row = int((~finite).nonzero()[0])
             which = f"{output.positions[row]} of the data" if output.positions else f"{row} of this batch"
             warn(f"Input {which} holds or gives NaN or infinite values, so its prediction means nothing.")

@@ -180,6 +180,8 @@ class TextPreprocessing(Preprocessing):
     def _encodings(self, items: Sequence[tuple[str, ...]], source: str) -> list[Any]:
         backend = self.backend
         try:
+            if len(items) == 1:  # Waking the library's threads would take longer than the text does.
+                return [backend.encode(*items[0])]
             return backend.encode_batch([item if len(item) == 2 else item[0] for item in items])
         except Exception as error:  # The library has no class of its own for errors.
             raise UQError(
@@ -214,9 +216,12 @@ class TextPreprocessing(Preprocessing):
         return {name: self.padded(*columns[name]) for name in self.inputs}
 
     def padded(self, rows: Sequence[np.ndarray], value: int) -> Tensor:
-        tensors = [torch.from_numpy(row).long() for row in rows]
-        longest = [torch.zeros(self.max_length or 0, dtype=torch.long)] if self.fixed_length else []
-        return torch.nn.utils.rnn.pad_sequence(tensors + longest, True, value, self.padding_side)[: len(rows)]
+        length = max([*map(len, rows), (self.max_length or 0) * self.fixed_length])
+        batch = np.full((len(rows), length), value, np.int64)
+        for own, row in zip(batch, rows, strict=True):
+            start = length - len(row) if self.padding_side == "left" else 0
+            own[start : start + len(row)] = row
+        return torch.from_numpy(batch)
 
     def example(self) -> dict[str, Tensor]:
         return self.batch([self.encoded((text,)) for text in _EXAMPLE])
