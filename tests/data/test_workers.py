@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import uqconvert as uq
-from uqconvert.data import datasets
+from uqconvert.data import datasets, workers
 from uqconvert.data.prefetching import map_ahead
 from uqconvert.data.preprocessing import ImagePreprocessing
 from uqconvert.data.sources import open_data
@@ -91,7 +91,7 @@ def decoders(monkeypatch):
 def test_an_accelerator_gets_the_serial_batches_from_threads_and_the_cpu_starts_none(
     forms, form, decoders, monkeypatch
 ):
-    monkeypatch.setattr(datasets, "DataLoader", None)
+    monkeypatch.setattr(workers, "DataLoader", None)
     expected = passes(open_data(forms[form], SPEC))
     assert set(decoders) == {threading.main_thread()}
     data = open_data(forms[form], ON_ACCELERATOR)
@@ -102,7 +102,7 @@ def test_an_accelerator_gets_the_serial_batches_from_threads_and_the_cpu_starts_
 
 @pytest.mark.parametrize("form", [*FILES, "pairs"])
 def test_workers_for_files_are_threads_which_need_no_main_guard(forms, form, monkeypatch):
-    monkeypatch.setattr(datasets, "DataLoader", None)
+    monkeypatch.setattr(workers, "DataLoader", None)
     assert_close(
         passes(open_data(forms[form], SPEC), workers=2), passes(open_data(forms[form], SPEC)), atol=0, rtol=0
     )
@@ -202,14 +202,15 @@ def test_an_error_in_a_worker_keeps_its_cause_and_remedy(forms, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_a_split_loader_keeps_its_settings_and_pins_without_changing_the_form_of_a_batch(monkeypatch):
     pinning = []
-    monkeypatch.setattr(
-        datasets, "DataLoader", lambda *a, **k: pinning.append(k["pin_memory"]) or DataLoader(*a, **k)
-    )
+    for module in (datasets, workers):
+        monkeypatch.setattr(
+            module, "DataLoader", lambda *a, **k: pinning.append(k["pin_memory"]) or DataLoader(*a, **k)
+        )
     data = open_data(DataLoader([((x, x), 0) for x in X], 20, pin_memory=True), SPEC)
     list(data.numbered(20)), list(data.hold_out(0.5, seed=0)[1].batches(20))
     assert pinning == [True, True]
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: t * 0)
-    x, _ = torch.utils.data._utils.pin_memory.pin_memory(datasets._Fetched(((X, X), None))).get()
+    x, _ = torch.utils.data._utils.pin_memory.pin_memory(workers._Fetched(((X, X), None))).get()
     assert type(x) is tuple and not x[0].any()
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqconvert as uq
-from uqconvert.conversion.converting import renew_probe
+from uqconvert.conversion.origins import renew_probe
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
 

@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from typing import Any
 
-import torch
 from torch import nn
 
 from uqconvert.checkpoints.architectures import (
     data_config,
-    describe_network,
     known_class_names,
     pop_published,
     remember,
@@ -19,30 +16,31 @@ from uqconvert.checkpoints.architectures import (
 )
 from uqconvert.checkpoints.image_processors import reads_images
 from uqconvert.checkpoints.libraries.purposes import refuse_detector, refuse_unsupported, with_head
+from uqconvert.conversion.heads import with_resized_head
+from uqconvert.conversion.origins import origin_of
+from uqconvert.conversion.planning import _other_outputs, parameter_count, plan_for
 from uqconvert.conversion.preparing import check_rebuilds, example_and_preprocessing
-from uqconvert.conversion.tokenizing import check_token_axis
-from uqconvert.conversion.verification import check_conversion, check_ending, check_main_output, check_source
+from uqconvert.conversion.verification import check_conversion, check_ending
 from uqconvert.data.preprocessing import ImagePreprocessing, Preprocessing
 from uqconvert.engine.graph.copying import unwrapped, working_copy
 from uqconvert.engine.graph.endings import reach_logits
-from uqconvert.engine.graph.inputs import Inputs, main_output
-from uqconvert.engine.graph.plan import Edit, Ending, Plan, Skip
-from uqconvert.engine.graph.regions import frozen_names, is_wholly_frozen, region, settle_frozen
-from uqconvert.engine.graph.rewriting import first_weight, module_at, resize_head
+from uqconvert.engine.graph.inputs import Inputs
+from uqconvert.engine.graph.plan import Ending
+from uqconvert.engine.graph.regions import settle_frozen
+from uqconvert.engine.graph.rewriting import module_at
 from uqconvert.engine.graph.survey import Survey, survey
 from uqconvert.engine.making_up import made_up_probe
 from uqconvert.engine.noise import seeded_construction
-from uqconvert.engine.probe import Probe, digest, exactly
+from uqconvert.engine.probe import Probe, exactly
 from uqconvert.engine.sampler import Sampler
-from uqconvert.errors import UQError, brief
-from uqconvert.messages import listing
+from uqconvert.errors import UQError
 from uqconvert.methods import method_class
 from uqconvert.methods.base import CompositeMethod, Composition, Method, Setup
 from uqconvert.model.outputs import refuse_outputs
-from uqconvert.model.source import held_source, weights_checksum
-from uqconvert.model.state import Fit, Origin, Schema, State
+from uqconvert.model.source import weights_checksum
+from uqconvert.model.state import Fit, Schema, State
 from uqconvert.model.uncertain import UncertainModel
-from uqconvert.options import check_names, check_range, options_of
+from uqconvert.options import check_names, options_of
 from uqconvert.tasks import Task, task_class, task_for
 
 
@@ -197,21 +195,21 @@ def _converted(
     is_public: bool,
 ) -> UncertainModel:
     _check_takes_graphs(method, found.example.whole)
-    found, task, head = _with_head(found, task, num_classes)
+    found, task, head = with_resized_head(found, task, num_classes)
     task, preprocessing = task.for_preprocessing(found.net, preprocessing)
     check_ending(found, ending, task)
     names = _class_names(class_names, None if num_classes else known_class_names(source), task)
     probe = (
         Probe.of(found.example.resized(2), exactly) if is_public else made_up_probe(found.net, found.example)
     )
-    origin = _origin(source, found, probe, task, holds_source=num_classes is None)
+    origin = origin_of(source, found, probe, task, holds_source=num_classes is None)
     if task.has_masks and isinstance(preprocessing, ImagePreprocessing):
         preprocessing = preprocessing.uncropped()
-    plan = _plan(method, found, head, ending, task)
+    plan = plan_for(method, found, head, ending, task)
     if task.has_likelihood:
         plan = replace(plan, notes=(*plan.notes, *_other_outputs(found, ending)))
     sampler = build_sampler(method, Setup(found.net, plan, task, found.example))
-    plan = replace(plan, added_parameters=_count(sampler) - plan.source_parameters)
+    plan = replace(plan, added_parameters=parameter_count(sampler) - plan.source_parameters)
     state = State(task, Schema(preprocessing, names), Fit(untrained_head=num_classes is not None))
     model = UncertainModel(sampler, method, plan, origin, state)
     method.prepare(model)
@@ -264,48 +262,6 @@ def _composed(method: CompositeMethod, composition: Composition, example_input: 
     return model
 
 
-def _with_head(found: Survey, task: Task, num_classes: int | None) -> tuple[Survey, Task, Edit | None]:
-    """Resize the last layer if the user or the task asks for it."""
-    edit = None
-    if num_classes is not None:
-        check_range("num_classes", num_classes, at_least=1, at_most=1e6)
-        edit = _head_edit(found, "a new head", num_classes)
-        resize_head(found.net, edit)
-        found = _resurveyed(found, num_classes, task.output_axis)
-    check_source(found)
-    if task.has_likelihood:
-        check_main_output(found)
-    check_token_axis(found, task)
-    task = task.for_output(found.output).for_network(found.net, found.example)
-    if wider := task.wider_head:
-        edit = _head_edit(found, "a wider head", wider.width)
-        old, new = resize_head(found.net, edit)
-        wider.start(old, new)
-        found = _resurveyed(found, wider.width)
-        wider.check(new, partial(found.example.call, found.net))
-    return found, task, edit
-
-
-def _head_edit(found: Survey, action: str, outputs: int) -> Edit:
-    head = found.head()
-    if head is None:
-        raise UQError(
-            "The network has no linear layer or convolution to use as its head.", "Add one before converting."
-        )
-    return Edit(head.path, action, {"outputs": outputs})
-
-
-def _resurveyed(found: Survey, outputs: int, axis: int = 1) -> Survey:
-    remedy = "Replace the head yourself before converting; for a timm model, call reset_classifier."
-    try:
-        found = survey(found.net, found.example)
-    except UQError as error:
-        raise UQError("The network fails once its last layer is resized.", remedy) from error
-    if (found.output.shape[axis] if found.output.ndim > 1 else 1) != outputs:
-        raise UQError("The last layer does not set the size of the output.", remedy)
-    return found
-
-
 def _class_names(
     given: Sequence[str] | None, known: tuple[str, ...] | None, task: Task
 ) -> tuple[str, ...] | None:
@@ -318,92 +274,3 @@ def _class_names(
             "Give one for each, in order, or set --num-classes (num_classes=).",
         )
     return tuple(map(str, given))
-
-
-@torch.no_grad()
-def _origin(source: nn.Module, found: Survey, probe: Probe, task: Task, holds_source: bool) -> Origin:
-    like = next((tensor for tensor in found.example.tensors() if tensor.is_floating_point()), found.output)
-    inputs = probe.inputs().to(like.device, like.dtype)
-    try:
-        full = found.net(*inputs.args, **inputs.kwargs)
-    except Exception as error:  # The network is the user's code.
-        raise UQError(
-            f"The network fails on random values in the range of the example: {brief(error)}.",
-            "Pass a real batch as example_input=, and leave checks of the input out of forward.",
-        ) from error
-    structured = not isinstance(full, torch.Tensor)
-    output = digest(task.point_estimate(main_output(full))) if holds_source else None
-    return Origin(describe_network(source), probe, output, structured)
-
-
-@torch.no_grad()
-def renew_probe(model: UncertainModel) -> None:
-    """Give a model from a file of format 2, whose probe is the user's example, a made-up one. Its predictions stay."""
-    for part in (parts := model.sampler.parts()):
-        renew_probe(part)
-    origin = model.origin
-    if origin.probe.made_up:
-        return
-    if parts:
-        model.origin = replace(origin, probe=parts[0].origin.probe, output=parts[0].origin.output)
-        return
-    weight, net = first_weight(model), model.sampler.feature_net()
-    with model.evaluating():
-        probe = made_up_probe(model.sampler if net is None else net, model.probe_inputs())
-        source = held_source(model.sampler.source_net(), origin, model.task, weight)
-    output = origin.output
-    if source is not None:
-        output = digest(probe.inputs().to(weight.device, weight.dtype).call(source))
-    elif output is not None:
-        # The source is gone, so only the size of its output is still known.
-        output = torch.full_like(output, torch.nan)
-    model.origin = replace(origin, probe=probe, output=output)
-
-
-def _plan(method: Method, found: Survey, head: Edit | None, ending: Ending | None, task: Task) -> Plan:
-    start = None if method.start or method.include else task.default_start(found.net)
-    chosen = region(found, start or method.first_module(found), method.include, method.exclude)
-    plan = method.plan(found, chosen)
-    frozen = frozen_names(found.net)
-    if not plan.edits:
-        raise UQError(
-            f"{method.name} would change nothing in the chosen part of this network.",
-            "Widen start and include, or use mc-dropout, which fits any network."
-            + bool(frozen)
-            * " The source's frozen weights are left out, unless you pass --train-frozen (train_frozen=True).",
-        )
-    owners = {
-        path
-        for path, module in found.net.named_modules()
-        if [*module.parameters(False), *module.buffers(False)] and not is_wholly_frozen(module)
-    }
-    in_region = [
-        site.path for site in found.sites if site.call is None and site.use != "unused" and site in chosen
-    ]
-    return replace(
-        plan,
-        method=method.name,
-        start=chosen.start.path,
-        region=tuple(path for path in in_region if path in owners),
-        leaves=tuple(Skip(path, reason) for path, reason in found.trace.opaque.items()),
-        head=head,
-        ending=ending,
-        frozen=frozen,
-        source_parameters=_count(found.net),
-    )
-
-
-def _other_outputs(found: Survey, ending: Ending | None) -> list[str]:
-    """A note on what the network returns beside its prediction."""
-    keys = [key for key in found.other_outputs if ending is None or key not in dict(ending.beside)]
-    if not keys:
-        return []
-    layers = [s.path for s in found.layers("linear", "conv") if s.use == "unused" and s.output_shape]
-    heads = f" A second head is left unconverted: {listing(layers)}." if layers else ""
-    return [
-        f"Only the main output gets uncertainty. The others ({listing(map(repr, keys))}) get none.{heads}"
-    ]
-
-
-def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from uqconvert.data import folders
 from uqconvert.data.audio import DamagedRecording, Recording, is_audio_name, is_recording
-from uqconvert.data.audio_sources import GIVEN, Listing, list_recordings, splits_listed
+from uqconvert.data.audio_sources import GIVEN, Listing, list_recordings
 from uqconvert.data.base import Batch, DataSpec, IndexedData, Pass
 from uqconvert.data.label_files import LABEL_HEADERS, are_empty
 from uqconvert.data.names import plain
 from uqconvert.data.preprocessing.audio import AudioPreprocessing
+from uqconvert.data.splits import splits_of
 from uqconvert.data.text_tables import read_text_table
 from uqconvert.errors import UQError
 from uqconvert.messages import listing, warn
@@ -177,4 +178,4 @@ def _target_columns(found: Listing, spec: DataSpec, ignored: Sequence[str]) -> t
 def has_split(path: Path, split: str) -> bool:
     if path.is_dir():
         return split in folders.split_folders(path)
-    return path.is_file() and not is_audio_name(path.name) and {split} < splits_listed(read_text_table(path))
+    return path.is_file() and not is_audio_name(path.name) and {split} < splits_of(read_text_table(path))

@@ -20,7 +20,7 @@ from uqconvert.data.audio import (
     recordings_under,
 )
 from uqconvert.data.images import folder_contents
-from uqconvert.data.names import split_named
+from uqconvert.data.splits import rows_of_split
 from uqconvert.data.tables import Table, frame_table
 from uqconvert.data.text import read_text
 from uqconvert.data.text_tables import read_text_table, records_table
@@ -152,22 +152,10 @@ def _in_table(whole: Table, path: Path, split: str) -> Listing:
     return Listing(recordings, table.without([column, "split", *times]), whole)
 
 
-def splits_listed(table: Table) -> set[str | None]:
-    return set(map(split_named, table.texts("split"))) if table.has("split") else set()
-
-
 def _only(table: Table, split: str) -> Table:
-    """The rows of one split, if a column named `split` assigns them to several."""
-    if len(splits := splits_listed(table)) < 2:
-        return table
-    names = table.texts("split")
-    if None in splits or split not in splits:
-        raise UQError(
-            f"The split column of {table.source} holds {listing(sorted(set(names)))}.",
-            f"Use only train, val and test there, with some rows in {split}.",
-        )
-    note(f"Only the {split} rows of {table.source} are read.")
-    return table.rows([split_named(name) == split for name in names])
+    if (rows := rows_of_split(table, split)) is not table:
+        note(f"Only the {split} rows of {table.source} are read.")
+    return rows
 
 
 def _found(names: Sequence[str], listed_in: Path, source: str) -> list[Path]:

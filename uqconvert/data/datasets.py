@@ -1,21 +1,15 @@
 """A user's own Dataset, DataLoader or list of batches."""
 
-import pickle
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, compress, count, islice
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 from torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
 from uqconvert import distributed
@@ -31,31 +25,29 @@ from uqconvert.data.base import (
     no_examples,
     runs_of,
 )
-from uqconvert.data.image_data import image_preprocessing
-from uqconvert.data.masks import resize_masks
-from uqconvert.data.prefetching import default_threads, map_ahead, pin, pinned
+from uqconvert.data.collating import (
+    Collate,
+    as_batch,
+    collated,
+    collated_by,
+)
+from uqconvert.data.prefetching import default_threads, map_ahead, pinned
 from uqconvert.data.tensors import (
     NotFinite,
-    inputs_and_target,
     map_tensors,
     require_finite,
     tensors_in,
-    to_tensors,
 )
-from uqconvert.errors import UQError, brief
+from uqconvert.data.workers import (
+    SeededBatches,
+    fetched_by_workers,
+    seeded,
+    settings_of,
+)
+from uqconvert.errors import UQError
 from uqconvert.messages import warn
 
-Collate = Callable[[list[Any]], Batch]
 _SEARCH_BATCH = 64
-# What a loader that is made in place of a user's takes from it.
-_LOADER_SETTINGS = (
-    "num_workers",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "timeout",
-    "pin_memory",
-)
 
 
 class DatasetData(IndexedData):
@@ -68,10 +60,10 @@ class DatasetData(IndexedData):
             raise no_examples()
         self._dataset, self._loader, self._spec = dataset, loader, spec
         self._collate: Collate = (
-            partial(_collate, spec) if loader is None else partial(_via, spec, loader.collate_fn)
+            partial(collated, spec) if loader is None else partial(collated_by, spec, loader.collate_fn)
         )
         if labelled is None:
-            with _seeded(0):
+            with seeded(0):
                 labelled = self._collate([dataset[0]])[1] is not None
         super().__init__(spec, labelled, len(dataset), _listed_classes(dataset))
 
@@ -103,21 +95,19 @@ class DatasetData(IndexedData):
     def _fetched(self, own: Sequence[Tensor], how: Pass, generator: torch.Generator) -> Iterator[Batch]:
         """A Dataset's own code may not be safe in threads, so it runs in the caller's, or in the processes asked for."""
         listed = [rows.tolist() for rows in own]
-        batches: Any = _SeededBatches(self._dataset, self._collate, listed, how.seed + (how.part << 32))
+        batches = SeededBatches(self._dataset, self._collate, listed, how.seed + (how.part << 32))
         if self._loader is not None:
-            settings = _settings_of(self._loader)
+            settings = settings_of(self._loader)
         elif how.workers and not isinstance(self._dataset, list | tuple):
             settings = {"num_workers": how.workers, "pin_memory": self._spec.device.type == "cuda"}
         else:
             threads = how.workers or default_threads(self._spec.device)
             return self._assembled(self._items(listed, batches.seed), threads)
-        settings["worker_init_fn"] = partial(_start_worker, settings.get("worker_init_fn"))
-        loader = DataLoader(batches, None, collate_fn=_same, generator=generator, **settings)
-        return (fetched.get() for fetched in _started(loader))
+        return fetched_by_workers(batches, settings, generator)
 
     def _items(self, listed: list[list[int]], seed: int) -> Iterator[list[Any]]:
         for number, rows in enumerate(listed):
-            with _seeded(seed, number):
+            with seeded(seed, number):
                 items = [self._dataset[row] for row in rows]
             yield items
 
@@ -125,7 +115,7 @@ class DatasetData(IndexedData):
         """Any threads prepare the next batch, with the images that it has as paths or as PIL images."""
         spec = self._spec
         return map_ahead(
-            lambda items: pinned(_collate(spec, items, threads), spec.device), batches, min(threads, 1), 1
+            lambda items: pinned(collated(spec, items, threads), spec.device), batches, min(threads, 1), 1
         )
 
 
@@ -136,70 +126,6 @@ class ThreadSafeData(DatasetData):
         threads, rows = how.workers or default_threads(self._spec.device), [each.tolist() for each in own]
         items = map_ahead(self._dataset.__getitem__, chain(*rows), threads, max([threads, *map(len, rows)]))
         return self._assembled((list(islice(items, len(each))) for each in rows), threads)
-
-
-@dataclass(frozen=True)
-class _Fetched:
-    """What a worker sends. A DataLoader would pin tuples into lists, and bury our errors in a traceback."""
-
-    outcome: Batch | UQError
-
-    def pin_memory(self) -> "_Fetched":
-        return _Fetched(pin(self.outcome))
-
-    def get(self) -> Batch:
-        if isinstance(self.outcome, UQError):
-            # A copy, since a cycle through its traceback would keep the workers alive.
-            raise copy(self.outcome)
-        return self.outcome
-
-
-@dataclass(frozen=True)
-class _SeededBatches:
-    """Each batch seeds the dataset's random transforms itself, so it is the same in any worker."""
-
-    dataset: Any
-    collate: Collate
-    rows: list[list[int]]
-    seed: int
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, number: int) -> _Fetched:
-        try:
-            with _seeded(self.seed, number):
-                return _Fetched(self.collate([self.dataset[row] for row in self.rows[number]]))
-        except UQError as error:
-            return _Fetched(error)
-
-
-def _same(fetched: Any) -> Any:
-    return fetched
-
-
-def _settings_of(loader: DataLoader) -> dict[str, Any]:
-    return {name: getattr(loader, name) for name in _LOADER_SETTINGS}
-
-
-def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
-    """The user's code looks for its own dataset in the worker's info, which is frozen."""
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)
-    if own_start is not None:
-        own_start(worker)
-
-
-def _started(loader: DataLoader) -> Iterator[Any]:
-    try:
-        return iter(loader)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        if "pickle" not in str(error) and "local object" not in str(error):
-            raise
-        raise UQError(
-            f"The dataset cannot be sent to worker processes: {brief(error)}.",
-            "Define its class and its transforms at the top of a module, with no lambda, or use 0 workers.",
-        ) from error
 
 
 class _StreamedData(Data):
@@ -271,7 +197,7 @@ class IterableData(_StreamedData):
             following = list(islice(stream, batch_size))
             if len(following) == 1 < batch_size:
                 items, following = items + following, []
-            yield _collate(self._spec, items, threads)
+            yield collated(self._spec, items, threads)
             items = following
 
 
@@ -282,7 +208,7 @@ class BatchedData(_StreamedData):
     def size(self) -> int | None:
         if isinstance(self._source, list | tuple):
             return sum(
-                len(tensors_in(batch)[0]) for batch in map(partial(_as_batch, self._spec), self._source)
+                len(tensors_in(batch)[0]) for batch in map(partial(as_batch, self._spec), self._source)
             )
         return None
 
@@ -301,7 +227,7 @@ class BatchedData(_StreamedData):
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Data, Data]:
         batches = (
-            list(map(partial(_as_batch, self._spec), self._source))
+            list(map(partial(as_batch, self._spec), self._source))
             if isinstance(self._source, list | tuple)
             else []
         )
@@ -313,7 +239,7 @@ class BatchedData(_StreamedData):
         return BatchedData(rest, self._spec), BatchedData(list(compress(batches, held)), self._spec)
 
     def _read(self, how: Pass) -> Iterator[Batch]:
-        return _seeded_steps(lambda: self._finite(map(partial(_as_batch, self._spec), self._source)), how)
+        return _seeded_steps(lambda: self._finite(map(partial(as_batch, self._spec), self._source)), how)
 
 
 class LoaderData(BatchedData):
@@ -344,7 +270,7 @@ class LoaderData(BatchedData):
         loader = self._like_own(batch_sampler=runs)
         for run, batch in zip(
             runs,
-            _seeded_steps(lambda: map(partial(_as_batch, self._spec), loader), Pass(batch_size)),
+            _seeded_steps(lambda: map(partial(as_batch, self._spec), loader), Pass(batch_size)),
             strict=True,
         ):
             require_finite(batch, run, self._spec)
@@ -355,7 +281,7 @@ class LoaderData(BatchedData):
 
     def _like_own(self, **batching: Any) -> DataLoader:
         own = self._loader
-        return DataLoader(own.dataset, collate_fn=own.collate_fn, **batching, **_settings_of(own))
+        return DataLoader(own.dataset, collate_fn=own.collate_fn, **batching, **settings_of(own))
 
     def _through(self, loader: DataLoader) -> DatasetData:
         """It reads nothing yet, since the dataset may work only in the loader's workers."""
@@ -368,7 +294,7 @@ class LoaderData(BatchedData):
         sampler = batcher.sampler if type(batcher) is BatchSampler else None
         if isinstance(sampler, SequentialSampler | RandomSampler | WeightedRandomSampler):
             return range(_length(self._loader.dataset) or 0)
-        with _seeded(0):
+        with seeded(0):
             batches = batcher if sampler is None else [sampler]
             return sorted({int(row) for batch in batches for row in batch})
 
@@ -389,60 +315,8 @@ def loader_data(loader: DataLoader, spec: DataSpec) -> Data:
     if not spec.reader.stacks and loader.collate_fn is default_collate:
         # The default would turn the examples' own structures inside out.
         loader = copy(loader)
-        loader.collate_fn = partial(_collate, spec)
+        loader.collate_fn = partial(collated, spec)
     return BatchedData(loader, spec) if streamed else LoaderData(loader, spec)
-
-
-def _as_batch(spec: DataSpec, batch: Any) -> Batch:
-    x, y = inputs_and_target(batch, spec.argument)
-    return to_tensors(x), _targets(y, spec)
-
-
-def _targets(y: Any, spec: DataSpec) -> Any:
-    """Targets that are not stacked have one form, whatever held them: arrays become lists."""
-    if spec.reader.stacks:
-        return to_tensors(y)
-    return y.tolist() if isinstance(y, Tensor | np.ndarray) else y
-
-
-def _via(spec: DataSpec, collate: Callable[[list[Any]], Any], items: list[Any]) -> Batch:
-    return _as_batch(spec, collate(items))
-
-
-def _collate(spec: DataSpec, items: list[Any], threads: int = 0) -> Batch:
-    pairs = [_with_bare_image(*inputs_and_target(item, spec.argument)) for item in items]
-    # Two threads must not decode one PIL image.
-    images = [id(each) for pair in pairs for each in pair if isinstance(each, Image.Image)]
-    decodes = isinstance(pairs[0][0], Image.Image | Path) and len(set(images)) == len(images)
-    prepared = map_ahead(partial(_prepared, spec), pairs, threads if decodes else 0, len(pairs))
-    inputs, targets = zip(*prepared, strict=True)
-    try:
-        y: Any = None if targets[0] is None else _stack(targets) if spec.reader.stacks else list(targets)
-        return to_tensors(default_collate(list(inputs))), y
-    except (RuntimeError, TypeError, KeyError) as error:
-        raise UQError(
-            f"The examples cannot be put in one batch: {brief(error)}.",
-            "Resize or pad them to one shape, or give a DataLoader with a collate_fn.",
-        ) from error
-
-
-def _stack(targets: Sequence[Any]) -> Any:
-    return to_tensors(default_collate(list(targets)))
-
-
-def _with_bare_image(x: Any, y: Any) -> tuple[Any, Any]:
-    if isinstance(x, Mapping) and len(x) == 1 and isinstance(only := next(iter(x.values())), Image.Image):
-        return only, y
-    return x, y
-
-
-def _prepared(spec: DataSpec, example: tuple[Any, Any]) -> Batch:
-    x, y = example
-    if isinstance(x, Image.Image | Path):
-        x = image_preprocessing(spec)(x)
-    if isinstance(y, Image.Image):
-        y = resize_masks(np.asarray(y), x.shape[-2:]).long()
-    return to_tensors(x), _targets(y, spec)
 
 
 def _example(batch: Batch, row: int) -> Batch:
@@ -465,10 +339,10 @@ def _length(source: Any) -> int | None:
 
 
 def _seeded_steps(start: Callable[[], Iterator[Batch]], how: Pass) -> Iterator[Batch]:
-    with _seeded(how.seed):
+    with seeded(how.seed):
         stream = start()
     for number in count(1):
-        with _seeded(how.seed, number):
+        with seeded(how.seed, number):
             batch = next(stream, None)
         if batch is None:
             return
@@ -478,19 +352,3 @@ def _seeded_steps(start: Callable[[], Iterator[Batch]], how: Pass) -> Iterator[B
 def _rows_of(batch: Batch, rows: slice | list[int]) -> Batch:
     size = len(tensors_in(batch)[0])
     return map_tensors(lambda t: t[rows] if t.ndim and len(t) == size else t, batch)
-
-
-@contextmanager
-def _seeded(seed: int, step: int = 0) -> Iterator[None]:
-    """Seed the global generators that a user's transforms draw from, then put them back."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    for_torch, for_numpy, for_python = np.random.SeedSequence([seed % 2**64, step]).generate_state(3).tolist()
-    torch.default_generator.manual_seed(for_torch)
-    np.random.seed(for_numpy)
-    random.seed(for_python)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])

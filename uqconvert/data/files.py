@@ -20,10 +20,10 @@ from uqconvert.data.preprocessing import (
     TablePreprocessing,
     TextPreprocessing,
 )
+from uqconvert.data.splits import splits_of
 from uqconvert.data.tables import Table, read_grid, with_header
 from uqconvert.data.targets import Masks, Numbers
 from uqconvert.data.tensors import TensorData
-from uqconvert.data.text_data import splits_of
 from uqconvert.data.text_sources import find_texts
 from uqconvert.errors import UQError
 from uqconvert.messages import listing

@@ -14,8 +14,8 @@ import torch
 from uqconvert.data.base import Batch, DataSpec, IndexedData, Pass
 from uqconvert.data.named_texts import REFERENCE_HEADERS, named_texts, only_text
 from uqconvert.data.preprocessing.base import Preprocessing
+from uqconvert.data.splits import rows_of_split
 from uqconvert.data.tables import Table
-from uqconvert.data.text_data import rows_of_split
 from uqconvert.data.text_sources import Texts
 from uqconvert.errors import MAX_TEXT_CHARACTERS, UQError
 from uqconvert.messages import note

@@ -1,7 +1,7 @@
 """The one reader of tables, whole or in parts. It needs no torch, and imports pandas on first use."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,23 +14,18 @@ import numpy as np
 
 from uqconvert.data import table_formats as formats
 from uqconvert.data.delimited import delimited_rows
+from uqconvert.data.headers import header_position
 from uqconvert.data.names import plain
+from uqconvert.data.numerals import in_ascii, parsed
 from uqconvert.errors import UQError
 from uqconvert.messages import listing, note
 
 JSON_SUFFIXES, _PARQUET_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 _EXCEL_SUFFIXES, _OTHER_WORKBOOKS = (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")
 BINARY_SUFFIXES = (*_PARQUET_SUFFIXES, *_EXCEL_SUFFIXES, *_OTHER_WORKBOOKS)
-_SAMPLE_ROWS = 200
 ROWS_IN_PART = 8192
-_NUMBER = re.compile(r"[-+\d.,eE]*\d[.,]?")
 _ROW_INDEX_HEADER = re.compile(r"(Unnamed: \d+|__index_level_\d+__)?")
-_TRUTH = {"true": "1", "false": "0"}
 _GAPS = ("", "nan", "na", "n/a", "null")
-_ACCOUNTING_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")
-_TO_ASCII = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ") | {
-    full_width: full_width - 0xFEE0 for full_width in range(0xFF01, 0xFF5F)
-}
 
 
 @dataclass
@@ -173,8 +168,8 @@ class Table:
     def _local_numbers(self, columns: list[int], marks: set[str]) -> np.ndarray:
         """Read each cell with a decimal point and with a decimal comma. The other cells settle a conflict."""
         cells = self.cells.iloc[:, columns].to_numpy(object)
-        texts = list(map(_ascii, cells.flat))
-        point, comma = (_parse(texts, mark, group).reshape(cells.shape) for mark, group in (".,", ",."))
+        texts = list(map(in_ascii, cells.flat))
+        point, comma = (parsed(texts, mark, group).reshape(cells.shape) for mark, group in (".,", ",."))
         only_point, only_comma = ~np.isnan(point) & np.isnan(comma), np.isnan(point) & ~np.isnan(comma)
         remedy = "Save the table with commas between cells, decimal points and no thousands separators."
         for row, column in np.argwhere(only_comma)[: marks == {"."}]:
@@ -345,7 +340,7 @@ def _headed(grids: Iterator[Table], expected: Sequence[str], usual: Sequence[str
             indices = [name for name in indices if name not in expected]
             yield grid.without(indices) if indices else grid
         return
-    at = _header_position(first, expected, usual)
+    at = header_position(first.cells, first.source, expected, usual)
     header, header_row = first.cells.iloc[at].tolist(), first.cells.index[at]
     start, done = first.positions[at] + 1, 0
     leftmost = int((first.cells.to_numpy()[at:] != "").any(0).argmax())
@@ -373,47 +368,6 @@ def _headed(grids: Iterator[Table], expected: Sequence[str], usual: Sequence[str
         raise UQError(f"{first.source} has no rows below its header.", "Give a table with data in it.")
 
 
-def _header_position(grid: Table, expected: Sequence[str], usual: Sequence[str]) -> int:
-    """The first row that is as wide as most, unless known names show that it belongs to a title."""
-    cells, numbers = grid.cells.head(_SAMPLE_ROWS).to_numpy(), grid.row_numbers[:_SAMPLE_ROWS]
-    rows = cells[:, (cells != "").any(0)].tolist()
-    widths = [sum(map(bool, row)) for row in rows]
-    common = max(Counter(widths).items(), key=lambda pair: pair[::-1])[0]
-    # A saved row index has no name, so its header is one cell short.
-    full = next(at for at, row in enumerate(rows) if widths[at] + (not row[0]) >= common)
-    wanted, known = set(map(plain, expected)), set(map(plain, (*expected, *usual)))
-    names = [set(map(plain, row)) for row in rows[: full + 10]]
-
-    def is_header(at: int) -> bool:
-        """A cell of data may happen to say "question", so one name alone does not make a title of the rows above."""
-        if at <= full or at + 1 == len(rows):
-            return at <= full
-        blanks_above, blanks_below = numbers[at] - numbers[at - 1], numbers[at + 1] - numbers[at]
-        heads_numbers = any(
-            plain(name) in known and _NUMBER.fullmatch(below)
-            for name, below in zip(rows[at], rows[at + 1], strict=True)
-        )
-        return len(names[at] & known) > 1 or blanks_above > blanks_below or heads_numbers
-
-    if hits := [at for at, row in enumerate(names) if row & wanted]:
-        if headers := list(filter(is_header, hits)):
-            return max(headers, key=lambda at: (len(names[at] & wanted), widths[at]))
-        if len(hits) == 1:
-            raise UQError(
-                f"The header of {grid.source} may be row {numbers[full]}, or row {numbers[hits[0]]}, "
-                f"which holds {listing(map(repr, names[hits[0]] & wanted))}.",
-                "Put a blank row below a title, or name the right column with --text or --target.",
-            )
-    if headers := [at for at, row in enumerate(names) if row & known and is_header(at)]:
-        return next((at for at in headers if at >= full), headers[-1])
-    if all(_NUMBER.fullmatch(cell) for cell in rows[full] if cell):
-        raise UQError(
-            f"{grid.source} has no header: row {numbers[full]} holds only numbers.",
-            "Put a name above every column.",
-        )
-    return full
-
-
 def _python(value: Any) -> Any:
     """Arrow and pandas give lists as arrays, at any depth."""
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -435,18 +389,3 @@ def _text(value: Any, between: str) -> str:
     if isinstance(value, list):
         return between.join(_text(each, between) for each in value).strip()
     return "" if value is None or isinstance(value, dict) else str(value).strip()
-
-
-def _parse(texts: list[str], mark: str, group: str) -> np.ndarray:
-    """The cells as numbers under one convention, with NaN where it does not fit."""
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)"
-    number = re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?")
-    digits = str.maketrans(mark, ".", f"{group} '")
-    values = [float(text.translate(digits)) if number.fullmatch(text) else np.nan for text in texts]
-    return np.array(values)
-
-
-def _ascii(cell: object) -> str:
-    text = str(cell).strip()
-    text = _TRUTH.get(text.lower(), text) if text.isascii() else text.translate(_TO_ASCII)
-    return _ACCOUNTING_NEGATIVE.sub(r"-\1\2", text) if text.endswith((")", "-")) else text

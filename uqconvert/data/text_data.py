@@ -15,8 +15,8 @@ from torch import Tensor
 from uqconvert.data.base import Batch, DataSpec, IndexedData, Pass
 from uqconvert.data.conll import Sentence
 from uqconvert.data.label_files import are_empty
-from uqconvert.data.names import split_named
 from uqconvert.data.preprocessing.text import EncodedText, TextPreprocessing
+from uqconvert.data.splits import rows_of_split
 from uqconvert.data.table_formats import is_frame, record_of
 from uqconvert.data.tables import Table, is_table
 from uqconvert.data.tag_schemes import in_pieces, in_scheme, marks_entities, model_types
@@ -24,7 +24,6 @@ from uqconvert.data.targets import BinaryLabels, ClassIndices, Tags
 from uqconvert.data.text_sources import Texts, as_many_as, find_texts, tagged_sentences
 from uqconvert.data.text_tables import holds_lists, is_category, label_columns, text_columns, with_class_names
 from uqconvert.errors import UQError
-from uqconvert.messages import listing
 
 # A shuffled pass sorts this many batches at a time: little padding, and other neighbours in each epoch.
 _BATCHES_SORTED_TOGETHER = 16
@@ -186,23 +185,6 @@ def _open_table(whole: Table, preprocessing: TextPreprocessing, spec: DataSpec, 
         targets, names = reader.from_columns(table, labels, names, whole)
     spec = replace(spec, class_names=names, preprocessing=replace(preprocessing, columns=columns))
     return TextData(texts, spec, targets).with_ids(rows)
-
-
-def splits_of(table: Table) -> set[str | None]:
-    return set(map(split_named, table.texts("split"))) if table.has("split") else set()
-
-
-def rows_of_split(table: Table, split: str, ignored: Sequence[str]) -> Table:
-    """The rows of one split, if a column named `split` assigns them to several."""
-    if len(splits := splits_of(table.without(ignored))) < 2:
-        return table
-    names = table.texts("split")
-    if None in splits or split not in splits:
-        raise UQError(
-            f"The split column of {table.source} holds {listing(sorted(set(names)))}.",
-            f"Use only train, val and test there, with some rows in {split}.",
-        )
-    return table.rows([split_named(name) == split for name in names])
 
 
 def _open_sentences(

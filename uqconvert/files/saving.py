@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from uqconvert.atomic import check_writable, replacing
 from uqconvert.checkpoints.architectures import Architecture
-from uqconvert.conversion.converting import renew_probe
+from uqconvert.conversion.origins import renew_probe
 from uqconvert.engine.weights import is_finite, writable_state
 from uqconvert.errors import UQError, brief
 from uqconvert.files.manifest import KEY, Contents, Manifest, decode, encode
