@@ -1,9 +1,11 @@
 """Each example's prediction or scores, where `uq.evaluate` gives only their summary."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import uqconvert as uq
@@ -18,6 +20,36 @@ def predictions_on(model: uq.UncertainModel, data: Data) -> Iterator[tuple[Any, 
     return each_batch(
         model, data, lambda each: (each.decided(calibration), each.targets), sites=calibration.sites
     )
+
+
+def judged(
+    model: uq.UncertainModel, data: Data, keep: Callable[[Any], Any]
+) -> tuple[Scores, list[Any], list[Any]]:
+    """From one pass: the scores, the measures without and with the temperature, and what `keep` lists of a prediction.
+
+    The first and the last have an entry for each example, in the data's order.
+    """
+    calibration, task = model.calibration_for(model.request()), model.task
+
+    def read(output: Output) -> tuple[Any, ...]:
+        output = output.kept()
+        prediction = output.decided(calibration)
+        measures = [
+            each.measure(output.predicted(each), output.targets) for each in (task.uncalibrated(), task)
+        ]
+        return (
+            output.positions,
+            output.scores(task, prediction, task.confidences).kept(),
+            measures,
+            keep(prediction),
+        )
+
+    positions, scores, measures, listed = zip(
+        *each_batch(model, data, read, sites=calibration.sites), strict=True
+    )
+    order = torch.tensor([at for each in positions for at in each]).argsort()
+    joined, kept = [type(each[0]).joined(each) for each in zip(*measures, strict=True)], [*chain(*listed)]
+    return Scores.joined(scores).rows(order), joined, [kept[at] for at in order]
 
 
 def scores_on(model: uq.UncertainModel, data: Data) -> Scores:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import uqconvert as uq
+from benchmarks.harness.predictions import judged
 from benchmarks.harness.results import cached
 from benchmarks.harness.splits import over_splits
 from benchmarks.harness.tables import print_table, share
@@ -22,8 +23,6 @@ from uqconvert.checkpoints.pretrained import from_hub
 from uqconvert.decisions.guarantees import Guarantees
 from uqconvert.decisions.scores import Scores
 from uqconvert.metrics import auroc
-from uqconvert.model.deciding import Output
-from uqconvert.model.loop import each_batch
 from uqconvert.model.opening import open_for
 
 MODEL, DECLINING = "distilbert/distilbert-base-cased-distilled-squad", "deepset/tinyroberta-squad2"
@@ -40,26 +39,13 @@ def rows_of(data: Path, name: str) -> list[dict[str, Any]]:
 
 def scored(model: uq.UncertainModel, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """The fields of `Scores` in the rows' order, with the decisions, and the metrics before and after the temperature."""
-    calibration, task = model.calibration_for(model.request()), model.task
-
-    def read(output: Output) -> tuple[Any, ...]:
-        output = output.kept()
-        prediction = output.decided(calibration)
-        measures = [
-            each.measure(output.predicted(each), output.targets) for each in (task.uncalibrated(), task)
-        ]
-        scores = output.scores(task, prediction, task.confidences).kept()
-        return output.positions, scores, measures, [not text for text in prediction.text]
-
-    batches = each_batch(model, open_for(model, rows, "test"), read, sites=calibration.sites)
-    positions, scores, measures, declined = zip(*batches, strict=True)
-    order = torch.tensor([at for each in positions for at in each]).argsort()
-    found, names = Scores.joined(scores).rows(order), sorted({row["group"] for row in rows})
+    data, names = open_for(model, rows, "test"), sorted({row["group"] for row in rows})
+    found, measures, declined = judged(model, data, lambda prediction: [not text for text in prediction.text])
     return {
         "scores": vars(replace(found, group=torch.tensor([names.index(row["group"]) for row in rows]))),
         "accepted": model.policy.decide(found).accepted,
-        "declined": torch.tensor([each for own in declined for each in own]),
-        "metrics": [type(each[0]).joined(each).summary() for each in zip(*measures, strict=True)],
+        "declined": torch.tensor(declined),
+        "metrics": [each.summary() for each in measures],
     }
 
 

@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import uqconvert as uq
+from benchmarks.harness.predictions import judged
 from benchmarks.harness.results import cached
 from benchmarks.harness.splits import over_splits
 from benchmarks.harness.tables import print_table, share
@@ -25,8 +26,6 @@ from uqconvert.checkpoints.pretrained import from_hub
 from uqconvert.data.audio import Recording
 from uqconvert.decisions.guarantees import Guarantees
 from uqconvert.decisions.scores import Scores
-from uqconvert.model.deciding import Output
-from uqconvert.model.loop import each_batch
 from uqconvert.model.opening import open_for
 from uqconvert.tasks.transcription.alignment import shares_of, word_accuracy
 
@@ -63,21 +62,11 @@ def keeping_encoder_states(model: uq.UncertainModel, folder: Path) -> uq.Uncerta
 
 def scored(model: uq.UncertainModel, data: Any) -> dict[str, Any]:
     """The fields of `Scores`, each recording's segments, and the metrics before and after the temperature."""
-    calibration, task = model.calibration_for(model.request()), model.task
-
-    def read(output: Output) -> tuple[Any, ...]:
-        output = output.kept()
-        prediction = output.decided(calibration)
-        measures = [
-            each.measure(output.predicted(each), output.targets) for each in (task.uncalibrated(), task)
-        ]
-        return output.scores(task, prediction, task.confidences).kept(), measures, prediction.segments
-
-    scores, measures, segments = zip(*each_batch(model, open_for(model, data, "test"), read), strict=True)
+    scores, measures, segments = judged(model, open_for(model, data, "test"), lambda each: each.segments)
     return {
-        "scores": vars(Scores.joined(scores)),
-        "segments": [each for batch in segments for each in batch],
-        "metrics": [type(each[0]).joined(each).summary() for each in zip(*measures, strict=True)],
+        "scores": vars(scores),
+        "segments": segments,
+        "metrics": [each.summary() for each in measures],
     }
 
 

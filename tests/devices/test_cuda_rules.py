@@ -86,3 +86,21 @@ def test_no_kernel_is_fetched_from_a_hub(tmp_path):
     # The library's own loader may switch them on.
     model = uq.convert(type(net).from_pretrained(tmp_path), "source", tokenizer=tokenizer())
     assert not model.sampler.net.use_kernels and not from_folder(tmp_path).use_kernels
+
+
+@pytest.mark.parametrize("method", ["abnn", "batch-ensemble"])
+def test_a_training_step_reads_nothing_between_its_forward_and_backward_passes(method):
+    events = []
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("item", "__bool__", "tolist", "backward", "cross_entropy", "batch_norm"):
+                events.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)).eval()
+    model, data = uq.convert(net, method, start="all"), (torch.randn(24, 4), torch.arange(24) % 2)
+    with Noting():
+        uq.finetune(model, data, 1, lr=1e-3, batch_size=8, progress=False)
+    steps = [part.rpartition("batch_norm")[2] for part in " ".join(events).split("backward")[:-1]]
+    assert len(steps) == 3 and all(set(step.split()) == {"cross_entropy"} for step in steps)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import uqconvert as uq
+from benchmarks.harness.counting import counted
 from uqconvert.errors import FallbackError
 
 X = batch((3, 8, 8))
@@ -27,6 +28,20 @@ def test_every_batch_norm_folds_and_the_draws_stay_the_same(name, samples):
     assert_close(model.sample(x, samples), model.sample(x, samples, fast=False), atol=1e-4, rtol=1e-4)
     # The first norm stands alone, since the convolution before it runs once for all draws.
     assert len(only_program(model).refolded) >= sum(isinstance(m, nn.BatchNorm2d) for m in net.modules()) - 1
+
+
+def test_draws_too_large_to_keep_folded_are_still_prepared_only_once(monkeypatch):
+    model = uq.convert(filled(TinyResNet()), "abnn", example_input=X, alpha=0.2)
+    weights = sum(each.weight.nbytes for each in model.modules() if isinstance(each, nn.Conv2d))
+
+    def operators(room):
+        monkeypatch.setattr("uqconvert.engine.runner.room_for_draws", lambda device: room)
+        own = copy.deepcopy(model)
+        for x in (X, X.repeat(40, 1, 1, 1)):  # The gain goes onto the output, and then into the weight.
+            assert_close(own.sample(x), model.sample(x, fast=False), atol=1e-4, rtol=1e-4)
+        return counted(lambda: own.sample(X), X.device).operators
+
+    assert operators(2**30) < operators(4 * weights) < operators(0) / 2
 
 
 def in_place(model):
