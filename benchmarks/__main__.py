@@ -37,6 +37,7 @@ BENCHMARKS = {
     "fewer-draws": ("speed", "What mean_draws saves, and what it loses"),
     "memory": ("speed", "Peak memory against the number of draws and of images"),
     "operators": ("speed", "The operators, copies and waits of one call"),
+    "overhead": ("speed", "One call and one predict command beside the bare network"),
     "speed": ("speed", "Sampling beside the peers, and beside the least that it can cost"),
     "tables": ("speed", "Peak memory against a file's rows, and reading time against its columns"),
     "text-speed": ("speed", "DistilBERT beside transformers' pipeline"),
