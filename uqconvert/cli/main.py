@@ -1,14 +1,16 @@
 """The entry point. Only the command that was asked for is imported, so that `--help` answers at once."""
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Annotated, Any
@@ -148,6 +150,18 @@ def _carry_every_character() -> None:
             stream.reconfigure(encoding="utf-8" if holds_results else None, errors="backslashreplace")
 
 
+@contextmanager
+def _importing_for_good() -> Iterator[None]:
+    """Imports make a million objects that last as long as the process. Searching them for garbage takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)  # The model's library is imported later.
+
+
 def _run(chosen: str | None, arguments: Sequence[str] | None, shown: list[str]) -> None:
     """With no `arguments`, typer takes the command line's, and expands the wildcards that Windows leaves to a program."""
     notes, level = logging.StreamHandler(sys.stderr), logger.level
@@ -157,7 +171,9 @@ def _run(chosen: str | None, arguments: Sequence[str] | None, shown: list[str]) 
         with warnings.catch_warnings():
             warnings.simplefilter("default", UQWarning)
             warnings.showwarning = partial(_show_warning, shown)
-            _app(chosen)(arguments, prog_name="uqconvert")
+            with _importing_for_good() if arguments is None else nullcontext():
+                app = _app(chosen)
+            app(arguments, prog_name="uqconvert")
     finally:
         logger.removeHandler(notes)
         logger.setLevel(level)
