@@ -1,10 +1,12 @@
 import sys
+from contextlib import redirect_stdout
 
 
 def test_overhead(benchmark, data, smaller, monkeypatch):
     def script_here(code, *words):
         monkeypatch.setattr(sys, "argv", ["-c", *map(str, words)])
-        exec(code, {})
+        with redirect_stdout(None):
+            exec(code, {})
 
     calls = {"MiniLM": 2, "DistilBERT": 2, "MLP": 60}
     smaller("speed.overhead", CALLS=calls, EXAMPLES_PER_INTENT=32, script=script_here)

@@ -1,5 +1,6 @@
 """`uqconvert predict`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,9 @@ from uqconvert.model.deciding import Output
 from uqconvert.model.loop import each_batch
 from uqconvert.model.opening import open_for, open_inputs
 from uqconvert.model.uncertain import UncertainModel
+
+# Building and checking a program takes about ten passes, and it saves a third of each later one.
+_TOO_FEW_FOR_A_PROGRAM = 16
 
 
 def predict(
@@ -52,6 +56,8 @@ def predict(
     request, files = model.request(samples, seed, precision), _are_files_of_inputs(model, inputs)
     calibration = model.calibration_for(request)
     data = _opened(model, inputs) if files else StreamedFiles(model.require_preprocessing(), inputs)
+    if isinstance(data, Data) and data.size and not model.has_epistemic and request.precision is None:
+        request = replace(request, plain=data.size <= _TOO_FEW_FOR_A_PROGRAM)
 
     def read(output: Output) -> dict[int, tuple[Record, Any, Any]]:
         """Each position's record, with its maps and its COCO boxes if they are to be written."""
