@@ -235,3 +235,18 @@ def test_the_host_waits_no_more_for_many_draws_than_for_few(method):
         waits.append(counted(partial(model.predict, x, samples), DEVICE))
     assert waits[0].operators < waits[1].operators and 0 < waits[0].waits == waits[1].waits
     assert waits[0].copies == waits[1].copies
+
+
+@pytest.mark.parametrize("method", ["source", "batch-ensemble"])
+def test_looking_for_edits_takes_one_wait_and_finds_them(method, monkeypatch):
+    net, x = nn.Sequential(nn.Linear(300, 300), nn.ReLU(), nn.Linear(300, 2)), torch.randn(60, 300)
+    model = uq.convert(net, method, **{} if method == "source" else {"start": "all"})
+    model, x = uq.calibrate(model, (x, net(x).argmax(1))).to(DEVICE), x.to(DEVICE)
+    model.predict(x)
+    with_looking = counted(partial(model.predict, x), DEVICE)
+    with monkeypatch.context() as patch:
+        patch.setattr("uqconvert.engine.weights.Fingerprint.is_of", lambda *_: True)
+        assert with_looking.waits == counted(partial(model.predict, x), DEVICE).waits + 1
+    next(model.sampler.net.parameters()).data[5].neg_()
+    with pytest.warns(uq.UQWarning, match="dropped"):
+        assert model.predict(x).is_ood is None
