@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqconvert.data.preprocessing.text import EncodedText
 from uqconvert.model.uncertain import UncertainModel
-from uqconvert.tasks.prediction import Prediction, present
+from uqconvert.tasks.prediction import Context, Prediction, Record, as_records, records_in
 
-Record = dict[str, Any]
+__all__ = ["Record", "Shortlist", "as_records", "records_of"]
 # Two inputs are near copies if their squared distance is under this share of that between two random ones.
 _NEAR = 0.05
 _SPARE = 256
@@ -20,23 +19,10 @@ _SPARE = 256
 def records_of(
     model: UncertainModel, prediction: Prediction, batch: Any = None, examples: Sequence[Any] = (None,)
 ) -> list[Record]:
-    """The decision comes first, then the answer and its uncertainty. Entities need the `examples` in `batch`."""
-    first, last = (
-        {name: values.tolist() for name, values in present(prediction, *names).items()}
-        for names in (("accepted", "is_ood"), ("ood_score", "draws"))
+    """The rows of a prediction from the loop over data. Entities need the `examples` in `batch`."""
+    return records_in(
+        prediction, Context(model.task, model.class_names, model.preprocessing, batch, examples)
     )
-    task, names = model.task, model.class_names
-    is_never_cut = task.has_words or getattr(model.preprocessing, "tagging", False)
-    if isinstance(examples[0], EncodedText) and not is_never_cut:
-        last["truncated"] = [each.truncated for each in examples]
-    columns = (
-        first | task.found_in(prediction, names, batch, examples) | task.columns(prediction, names) | last
-    )
-    return as_records(columns)
-
-
-def as_records(columns: dict[str, list[Any]]) -> list[Record]:
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 class Shortlist:

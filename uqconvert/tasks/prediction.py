@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from uqconvert.data.preprocessing.base import Preprocessing
+from uqconvert.data.preprocessing.text import EncodedText
+from uqconvert.decisions.results import for_json
 from uqconvert.errors import UQError
 
+Record = dict[str, Any]
 UNCERTAINTIES = ("entropy", "aleatoric", "epistemic")
 # A word whose chance of being right is lower is marked for the reader.
 DOUBTFUL = 0.8
@@ -20,6 +24,16 @@ class Distribution(Protocol):
     def interval(self, level: float) -> tuple[Tensor, Tensor]: ...
 
     def log_prob(self, targets: Tensor) -> Tensor: ...
+
+
+class Context(NamedTuple):
+    """What a prediction's rows need beside its tensors. For texts, `examples` are those that `batch` was made of."""
+
+    task: Any
+    class_names: tuple[str, ...] | None
+    preprocessing: Preprocessing | None
+    batch: Any = None
+    examples: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,21 @@ class Prediction:
     segments: list[list[dict[str, Any]]] | None = None
     # For detection: each image's boxes.
     boxes: list[list[dict[str, Any]]] | None = None
+    _context: Context | None = field(default=None, kw_only=True, repr=False, compare=False)
+
+    def to_records(self) -> list[Record]:
+        """A dict for each input, as `uqconvert predict --json` prints it, with None for NaN and infinity.
+
+        A text's `input`, `truncated` and `entities` need the very batch that `model.preprocess` gave.
+        Other inputs have no name here, and so no `input`.
+        """
+        if (context := self._context) is None:
+            raise UQError("This prediction does not know its model.", "Use one that model.predict returns.")
+        records = records_in(self, context)
+        if context.examples is not None:
+            pairs = zip(context.examples, records, strict=True)
+            records = [{"input": example.text} | record for example, record in pairs]
+        return for_json(records)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that holds `level` of the probability."""
@@ -103,7 +132,7 @@ def concatenated(parts: Sequence[Prediction]) -> Prediction:
     found = {
         name: [vars(each)[name] for each in parts]
         for name, value in vars(parts[0]).items()
-        if value is not None
+        if value is not None and name != "_context"
     }
     if not all(isinstance(values[0], Tensor) for values in found.values()):
         raise UQError(
@@ -111,6 +140,30 @@ def concatenated(parts: Sequence[Prediction]) -> Prediction:
         )
     joined: dict[str, Any] = {name: torch.cat(values) for name, values in found.items()}
     return replace(parts[0], **joined)
+
+
+def records_in(prediction: Prediction, context: Context) -> list[Record]:
+    """The row of each input. The decision comes first, then the answer and its uncertainty."""
+    first, last = (
+        {name: values.tolist() for name, values in present(prediction, *names).items()}
+        for names in (("accepted", "is_ood"), ("ood_score", "draws"))
+    )
+    task, names, examples = context.task, context.class_names, context.examples or (None,)
+    is_never_cut = task.has_words or getattr(context.preprocessing, "tagging", False)
+    if isinstance(examples[0], EncodedText) and not is_never_cut:
+        last["truncated"] = [each.truncated for each in examples]
+    found = task.found_in(prediction, names, context.batch, examples)
+    return as_records(first | found | task.columns(prediction, names) | last)
+
+
+def as_records(columns: dict[str, list[Any]]) -> list[Record]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def maps_in(prediction: Prediction) -> list[dict[str, Any]]:
+    """For each image of a prediction of masks, its maps as NumPy arrays."""
+    maps = present(prediction, "label", "confidence", *UNCERTAINTIES, "ood_map")
+    return as_records({name: list(values.cpu().numpy()) for name, values in maps.items()})
 
 
 def present(prediction: Prediction, *names: str) -> dict[str, Tensor]:
