@@ -13,7 +13,7 @@ from uqconvert.atomic import replacing
 from uqconvert.errors import UQError
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.report.box_drawing import drawn, picture_of
-from uqconvert.tasks.prediction import UNCERTAINTIES, Prediction, present
+from uqconvert.tasks.prediction import UNCERTAINTIES, Prediction, maps_in
 
 
 class MapWriter:
@@ -42,9 +42,7 @@ class MapWriter:
     def maps_of(prediction: Prediction) -> list[dict[str, Any]]:
         if prediction.boxes is not None:
             return [{"boxes": rows} for rows in prediction.boxes]
-        maps = present(prediction, "label", "confidence", *UNCERTAINTIES, "ood_map")
-        rows = zip(*(values.cpu().numpy() for values in maps.values()), strict=True)
-        return [dict(zip(maps, row, strict=True)) for row in rows]
+        return maps_in(prediction)
 
     def write(self, name: str, maps: dict[str, Any]) -> str:
         stem = Path(name).stem

@@ -36,7 +36,7 @@ from uqconvert.model.state import Calibration, Origin, State
 from uqconvert.model.stateful import S_co, Stateful
 from uqconvert.model.windowing import in_windows, joined_output, parts_of
 from uqconvert.tasks.likelihood import criterion_for, mean_loss
-from uqconvert.tasks.prediction import Prediction, concatenated
+from uqconvert.tasks.prediction import Context, Prediction, concatenated
 
 HOW_TO_FIT = "Call uq.finetune(model, data), or pass --data and --finetune."
 # The models whose noise this thread has switched off.
@@ -297,9 +297,10 @@ class Predictor(Stateful[S_co]):
             return concatenated([self.predict(each, samples, seed, precision, **how) for each in parts])
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
             calibration = self.calibration_for(request)
-            return self.answer(
-                self.output(inputs, request, calibration.sites, calibration.pixel_site), calibration
-            )
+            output = self.output(inputs, request, calibration.sites, calibration.pixel_site)
+            texts = (x, x.examples) if isinstance(x, BatchOf) else ()
+            context = Context(calibration.task, self.class_names, self.preprocessing, *texts)
+            return replace(self.answer(output, calibration), _context=context)
 
     def output(
         self,

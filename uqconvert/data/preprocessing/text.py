@@ -15,6 +15,7 @@ from uqconvert.data.preprocessing.base import Preprocessing
 from uqconvert.data.preprocessing.windows import Windows
 from uqconvert.data.preprocessing.words import METASPACE, EarlierWords, Words
 from uqconvert.data.text_sources import Texts, text_parts, unlabelled_texts
+from uqconvert.engine.graph.inputs import BatchOf
 from uqconvert.errors import MAX_PADDED_TOKENS, MAX_TEXT_CHARACTERS, UQError, brief
 from uqconvert.messages import listing, warn
 from uqconvert.options import require_extra
@@ -130,7 +131,8 @@ class TextPreprocessing(Preprocessing):
 
     def __call__(self, texts: Any) -> dict[str, Tensor]:
         """A list of texts or of pairs, one text, a DataFrame or a file's Path, as one padded batch."""
-        return self.batch(self.examples_in([texts] if isinstance(texts, str) else texts))
+        examples = self.examples_in([texts] if isinstance(texts, str) else texts)
+        return BatchOf(self.batch(examples), examples=examples)
 
     def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, EncodedText]]:
         for path in paths:
