@@ -82,15 +82,16 @@ def _name_in_array(path: Path, is_one: bool, row: int) -> str:
     return str(path) if is_one else f"{path}:{row + 1}"
 
 
+def is_one_example(shape: tuple[int, ...], known: ArrayPreprocessing | ImagePreprocessing) -> bool:
+    if isinstance(known, ArrayPreprocessing):
+        return known.is_one_example(shape) or not shape
+    return len(shape) < 3 or (len(shape) == 3 and (known.input_size[0] > 1 or 1 in (shape[0], shape[-1])))
+
+
 def open_array(path: Path, spec: DataSpec, split: str) -> ArrayData:
     """Its first axis counts the examples, unless the whole is one."""
-    (x, y), known = read_arrays(path, split), _preprocessing(spec)
-    if isinstance(known, ArrayPreprocessing):
-        is_one = known.is_one_example(x.shape) or not x.ndim
-    else:
-        channels = known.input_size[0]
-        is_one = x.ndim < 3 or (x.ndim == 3 and (channels > 1 or 1 in (len(x), x.shape[-1])))
-    if is_one:
+    x, y = read_arrays(path, split)
+    if is_one := is_one_example(x.shape, _preprocessing(spec)):
         x, y = x[None], None if y is None else y[None]
     if y is not None and y.shape[:1] != x.shape[:1]:
         raise UQError(

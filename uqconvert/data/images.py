@@ -70,7 +70,7 @@ def warn_unreadable(errors: Sequence[UnreadableImage], total: int) -> None:
 
 
 @cache
-def _known_formats() -> tuple[str, ...]:
+def known_formats() -> tuple[str, ...]:
     """Pillow raises for a format that it does not know, as AVIF is before 11.3."""
     return tuple(name for name in _FORMATS if name in Image.registered_extensions().values())
 
@@ -78,7 +78,7 @@ def _known_formats() -> tuple[str, ...]:
 def decode(path: str | Path) -> Image.Image:
     """Decode a file, upright, in its own mode."""
     try:
-        with Image.open(path, formats=_known_formats()) as image:
+        with Image.open(path, formats=known_formats()) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise ValueError(f"{image.width} x {image.height} is over {MAX_IMAGE_PIXELS:,} pixels")
             image.load()
