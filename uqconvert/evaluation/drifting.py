@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from uqconvert.data.base import Data
 from uqconvert.decisions.drift import DriftTest, bonferroni, without_single_scores
+from uqconvert.decisions.policy import Policy
 from uqconvert.decisions.scores import Scores
 from uqconvert.errors import UQError
 from uqconvert.evaluation.evaluating import name_of_data
@@ -47,17 +50,9 @@ def drift(
     """
     require_converted(model, "drift")
     check_range("significance", significance, above=0, below=1)
-    if (calibration := model.calibration) is None or not (reference := calibration.policy.reference):
-        raise UQError(
-            "This model holds no summary of its validation data to compare with.",
-            "Calibrate it with uq.calibrate, or `uqconvert calibrate FILE --val DIR`.",
-        )
-    if change := model.uncertified(model.request()):
-        raise UQError(
-            f"The model's scores cannot be compared with the stored ones. {change.cause}", change.remedy
-        )
+    calibration = calibration_for_drift(model)
     opened, policy = stream_inputs(model, data), calibration.policy
-    test, strangest, flagged = DriftTest(without_single_scores(reference)), Shortlist(_LISTED), 0
+    test, strangest, flagged = DriftTest(without_single_scores(policy.reference)), Shortlist(_LISTED), 0
     for places, scores in unlabelled_scores(model, calibration, opened, "Testing for drift" * progress):
         test.add(scores)
         if scores.ood_score is not None and policy.ood_threshold is not None:
@@ -69,38 +64,64 @@ def drift(
             )
             strangest.add(found := [place | {"score": score} for place, score, is_ood in rows if is_ood])
             flagged += len(found)
-    p_values, accuracy = test.p_values(), test.estimated_accuracy()
-    drifted = (p_value := bonferroni(p_values.values())) < significance
     return Drift(
         architecture=model.origin.architecture.describe(),
         data=name_of_data(data),
-        drifted=drifted,
-        p_value=p_value,
-        unfamiliar_share=flagged / test.examples if "ood_score" in reference else math.nan,
-        estimated_accuracy=math.nan if accuracy is None else accuracy,
-        sentence=_sentence(test.examples, p_values, drifted),
-        examples=test.examples,
-        expected_unfamiliar_share=policy.guarantees.false_alarm or math.nan,
-        validation_accuracy=1 - mean(reference["wrong"]) if "wrong" in reference else math.nan,
-        p_values=p_values,
+        **findings(test, flagged, policy, significance),
         histograms={name: test.histogram(name) for name in test.ordered},
         most_unfamiliar=[Listed(**each) for each in strangest.records()],
     ).to_json()
+
+
+def calibration_for_drift(model: UncertainModel) -> Calibration:
+    """The model's calibration. It raises if that has nothing to compare new inputs with."""
+    if (calibration := model.calibration) is None or not calibration.policy.reference:
+        raise UQError(
+            "This model holds no summary of its validation data to compare with.",
+            "Calibrate it with uq.calibrate, or `uqconvert calibrate FILE --val DIR`.",
+        )
+    if change := model.uncertified(model.request()):
+        raise UQError(
+            f"The model's scores cannot be compared with the stored ones. {change.cause}", change.remedy
+        )
+    return calibration
+
+
+def findings(test: DriftTest, flagged: int, policy: Policy, significance: float) -> dict[str, Any]:
+    """The verdict and its figures, with NaN for those that do not apply. `flagged` of the test's inputs are unfamiliar."""
+    p_values, accuracy, reference = test.p_values(), test.estimated_accuracy(), test.reference
+    drifted = (p_value := bonferroni(p_values.values())) < significance
+    return {
+        "drifted": drifted,
+        "p_value": p_value,
+        "unfamiliar_share": flagged / test.examples if "ood_score" in reference else math.nan,
+        "estimated_accuracy": math.nan if accuracy is None else accuracy,
+        "sentence": _sentence(test.examples, p_values, drifted),
+        "examples": test.examples,
+        "expected_unfamiliar_share": policy.guarantees.false_alarm or math.nan,
+        "validation_accuracy": 1 - mean(reference["wrong"]) if "wrong" in reference else math.nan,
+        "p_values": p_values,
+    }
+
+
+def scores_for_drift(output: Output, calibration: Calibration, ood_score: Tensor | None = None) -> Scores:
+    """One batch's, on the CPU. An `ood_score` that is known already spares the detector."""
+    task, output = calibration.task, replace(output, targets=None)
+    prediction = output.predicted(task)
+    prediction = prediction if ood_score is None else replace(prediction, ood_score=ood_score)
+    return calibration.policy.scored(output.scores(task, prediction, task.confidences[:1])).kept()
 
 
 def unlabelled_scores(
     model: UncertainModel, calibration: Calibration, data: Data, title: str
 ) -> Iterator[tuple[list[Record], Scores]]:
     """The `index` and `input` of each batch's examples, and the scores that the drift test reads."""
-    task = calibration.task
 
     def read(output: Output) -> tuple[list[Record], Scores]:
-        output = replace(output, targets=None)
-        scores = output.scores(task, output.predicted(task), task.confidences[:1])
         places = as_records(
             {"index": list(output.positions), "input": list(map(data.name_of, output.positions))}
         )
-        return places, calibration.policy.scored(scores).kept()
+        return places, scores_for_drift(output, calibration)
 
     return each_batch(model, data, read, sites=calibration.sites, title=title, shared=True)
 

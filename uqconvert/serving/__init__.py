@@ -1,0 +1,1 @@
+"""`uqconvert serve`: the rows of `predict` over HTTP."""
