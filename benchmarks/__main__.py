@@ -32,6 +32,7 @@ BENCHMARKS = {
     "decoding": ("speed", "Images a second, with threads and without"),
     "fewer-draws": ("speed", "What mean_draws saves, and what it loses"),
     "memory": ("speed", "Peak memory against the number of draws and of images"),
+    "serving": ("speed", "Requests a second to uqconvert serve, from 16 clients and from one"),
     "speed": ("speed", "Sampling beside the peers, and beside the least that it can cost"),
     "tables": ("speed", "Peak memory against a file's rows, and reading time against its columns"),
     "text-speed": ("speed", "DistilBERT beside transformers' pipeline"),
