@@ -385,6 +385,26 @@ def test_bad_bodies_get_a_cause_and_a_remedy(serve, sentiment):
     assert client.form([])[0] == 422 and client.post(["\ufeffgood"])[0] == 200
 
 
+def test_no_other_text_stands_in_for_a_missing_one(serve, sentiment):
+    rows = serve(sentiment).post(
+        [{"id": 1, "Text": "good"}, {"id": 2, "author": "Anna Smith"}, ["good", "bad"]]
+    )[1]
+    assert (
+        rows[0]["input"] == "good" and "no column 'text'" in rows[1]["error"] and "pair" in rows[2]["error"]
+    )
+
+
+def test_a_readers_note_goes_to_its_own_row(serve, caplog):
+    caplog.set_level("INFO", "uqconvert")
+    pair = {"premise": TEXTS[0], "hypothesis": TEXTS[1]}
+    plain, noted = serve(text_model(text_models.network())).post(["good", pair])[1]
+    assert (
+        "warnings" not in plain
+        and "sentence pair" in noted["warnings"][0]
+        and "sentence pair" not in caplog.text
+    )
+
+
 def test_a_readers_warning_goes_to_its_own_row(serve, sentiment, pictures):
     short, long = serve(sentiment).post(["good", "good " * 60])[1]
     assert "warnings" not in short and long["truncated"] and "index 1" in long["warnings"][0]

@@ -30,6 +30,7 @@ from uqconvert.data.preprocessing import (
     TextPreprocessing,
 )
 from uqconvert.data.preprocessing.detection import DetectionPreprocessing
+from uqconvert.data.tables import read_table
 from uqconvert.errors import UQError, UQWarning, brief
 from uqconvert.messages import logger
 from uqconvert.model.uncertain import UncertainModel
@@ -74,7 +75,7 @@ def collecting_messages() -> Iterator[list[str]]:
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UQWarning)
-        logger.addFilter(keep)
+        logger.filters.insert(0, keep)  # Before that of any enclosing block.
         try:
             yield messages
         finally:
@@ -121,8 +122,13 @@ class Reader:
             return [np.zeros(known.shape).tolist() if math.prod(known.shape) <= _MOST_SHOWN else []]
         if isinstance(known, TablePreprocessing):
             return [dict.fromkeys(known.columns, 1 / len(known.columns))]
-        columns = getattr(known, "read_columns", known.columns)
+        columns = self._text_columns
         return [dict.fromkeys(columns, "A text.") if len(columns) > 1 else "A text."]
+
+    @property
+    def _text_columns(self) -> tuple[str, ...]:
+        """A prompt may name its own."""
+        return getattr(self.preprocessing, "read_columns", self.preprocessing.columns)
 
     def read(self, uploads: Sequence[Upload]) -> list[Input]:
         """The inputs in their order. It raises only for too many."""
@@ -153,7 +159,9 @@ class Reader:
             raise UQError(f"The JSON of {upload.name} is not a list with something in it.", remedy)
         return items
 
-    def _each(self, upload: Upload, items: Sequence[Any], read: Callable[[Any], Any]) -> list[Input]:
+    def _each(
+        self, upload: Upload, items: Sequence[Any] | np.ndarray, read: Callable[[Any], Any]
+    ) -> list[Input]:
         self._check_count(len(items))
         inputs = [_attempt(f"{upload.name}:{at + 1}", partial(read, item)) for at, item in enumerate(items)]
         for at, each in enumerate(inputs):
@@ -172,8 +180,16 @@ class Reader:
         return item
 
     def _texts(self, upload: Upload, room: Room) -> list[Input]:
+        columns = self._text_columns
+
         def read(item: Any) -> Any:
-            (example,) = self.preprocessing.examples_in([self._narrow(item)])
+            data: Any = [self._narrow(item)]
+            if isinstance(item, dict) and columns:
+                # For a whole file the reader may guess a column that is missing. One row is too little to go by.
+                data = read_table(data).only(columns)
+            if isinstance(item, list) and len(item) == 2 and len(columns) == 1:
+                raise UQError("Row 0 is a pair, and the model takes single texts.", "Send each as a string.")
+            (example,) = self.preprocessing.examples_in(data)
             return example
 
         inputs = self._each(upload, self._list_in(upload), read)

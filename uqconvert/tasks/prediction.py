@@ -148,7 +148,8 @@ def records_in(prediction: Prediction, context: Context) -> list[Record]:
         {name: values.tolist() for name, values in present(prediction, *names).items()}
         for names in (("accepted", "is_ood"), ("ood_score", "draws"))
     )
-    task, names, examples = context.task, context.class_names, context.examples or (None,)
+    task, names = context.task, context.class_names
+    examples: Sequence[Any] = context.examples or (None,)
     is_never_cut = task.has_words or getattr(context.preprocessing, "tagging", False)
     if isinstance(examples[0], EncodedText) and not is_never_cut:
         last["truncated"] = [each.truncated for each in examples]
