@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.data.preprocessing import Preprocessing
-from uqconvert.data.preprocessing.text import IDS, TextPreprocessing
+from uqconvert.data.preprocessing.text import IDS, TextPreprocessing, examples_of
 from uqconvert.data.preprocessing.windows import Windows
 from uqconvert.data.tensors import only_input
 from uqconvert.decisions.policy import Policy
@@ -298,7 +298,7 @@ class Predictor(Stateful[S_co]):
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
             calibration = self.calibration_for(request)
             output = self.output(inputs, request, calibration.sites, calibration.pixel_site)
-            texts = (x, x.examples) if isinstance(x, BatchOf) else ()
+            texts = (x, examples) if (examples := examples_of(x)) else ()
             context = Context(calibration.task, self.class_names, self.preprocessing, *texts)
             return replace(self.answer(output, calibration), _context=context)
 

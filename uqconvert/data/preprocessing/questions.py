@@ -138,7 +138,7 @@ class QuestionPreprocessing(TextPreprocessing):
 
     def batch(self, examples: Sequence[Any]) -> dict[str, Tensor]:
         """The first window of each. The task makes the others from the examples."""
-        return BatchOf(self.joined([next(self.windows_of(each)) for each in examples]), examples=examples)
+        return BatchOf(examples, **self.joined([next(self.windows_of(each)) for each in examples]))
 
     def joined(self, windows: Sequence[Window]) -> dict[str, Tensor]:
         return super().batch([each.tokens for each in windows])

@@ -9,13 +9,13 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from uqconvert.data.preprocessing import checks
 from uqconvert.data.preprocessing.base import Preprocessing
 from uqconvert.data.preprocessing.windows import Windows
 from uqconvert.data.preprocessing.words import METASPACE, EarlierWords, Words
 from uqconvert.data.text_sources import Texts, text_parts, unlabelled_texts
-from uqconvert.engine.graph.inputs import BatchOf
 from uqconvert.errors import MAX_PADDED_TOKENS, MAX_TEXT_CHARACTERS, UQError, brief
 from uqconvert.messages import listing, warn
 from uqconvert.options import require_extra
@@ -28,6 +28,8 @@ _TRUNCATIONS = ("longest_first", "only_first", "only_second")
 # A file holds these only where they are not the default, which is how the files that predate them read.
 _OPTIONAL = ("fixed_length", "truncation", "split_special_tokens", "tagging")
 _EXAMPLE = ("A short text.", "This is a somewhat longer text, so that the other one is padded.")
+# Not in the batch, which must stay a plain dict of tensors for exports, trainers and torch.save.
+_examples_by_ids = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -131,8 +133,9 @@ class TextPreprocessing(Preprocessing):
 
     def __call__(self, texts: Any) -> dict[str, Tensor]:
         """A list of texts or of pairs, one text, a DataFrame or a file's Path, as one padded batch."""
-        examples = self.examples_in([texts] if isinstance(texts, str) else texts)
-        return BatchOf(self.batch(examples), examples=examples)
+        batch = self.batch(examples := self.examples_in([texts] if isinstance(texts, str) else texts))
+        _examples_by_ids[batch[IDS]] = examples
+        return batch
 
     def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, EncodedText]]:
         for path in paths:
@@ -268,6 +271,12 @@ class TextPreprocessing(Preprocessing):
             length = f"any length, in windows of {self.max_length} tokens"
         columns = f", from {' and '.join(map(repr, self.columns))}" if self.columns else ""
         return f"text of {length}, with a vocabulary of {self.backend.get_vocab_size():,}{columns}"
+
+
+def examples_of(batch: Any) -> list[Any] | None:
+    """The examples of a batch whose ids are the very tensor that a `TextPreprocessing` gave."""
+    ids = batch.get(IDS) if isinstance(batch, Mapping) else None
+    return _examples_by_ids.get(ids) if isinstance(ids, Tensor) else None
 
 
 def parsed(content: str) -> Any:

@@ -17,13 +17,10 @@ _OUTPUT_KEYS = ("logits", "out", "output", "prediction")
 
 
 class BatchOf(dict[str, Any]):
-    """A network's keyword arguments, with the `examples` that they were made of.
+    """A network's keyword arguments, with the `examples` that they were made of."""
 
-    It is built as a dict is, since trainers make a new batch of the same type on their device.
-    """
-
-    def __init__(self, *arguments: Any, examples: Sequence[Any] | None = None, **named: Any) -> None:
-        super().__init__(*arguments, **named)
+    def __init__(self, examples: Sequence[Any] = (), **arguments: Any) -> None:
+        super().__init__(arguments)
         self.examples = examples
 
 
