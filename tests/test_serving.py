@@ -355,9 +355,10 @@ def test_records_of_a_prediction(sentiment, pictures):
     assert pickle.loads(pickle.dumps(p)).to_records() == [good, bad] and "context" not in repr(p)
     with pytest.raises(uq.UQError, match="does not know its model"):
         uq.Prediction().to_records()
-    # Trainers move a batch by making another of its type.
     batch = sentiment.preprocess(TEXTS)
-    assert type(batch)(dict(batch)).keys() == type(batch)(**batch).keys() == batch.keys()
+    assert type(batch) is dict and TEXTS[0].encode() not in pickle.dumps(batch)
+    with pytest.warns(uq.UQWarning, match="no input, truncated or entities"):
+        assert "input" not in sentiment.predict({name: t[:1] for name, t in batch.items()}).to_records()[0]
 
 
 def test_bad_bodies_get_a_cause_and_a_remedy(serve, sentiment):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from uqconvert.data.preprocessing.base import Preprocessing
-from uqconvert.data.preprocessing.text import EncodedText
+from uqconvert.data.preprocessing.text import EncodedText, TextPreprocessing
 from uqconvert.decisions.results import for_json
 from uqconvert.errors import UQError
+from uqconvert.messages import warn
 
 Record = dict[str, Any]
 UNCERTAINTIES = ("entropy", "aleatoric", "epistemic")
@@ -94,6 +95,10 @@ class Prediction:
         if context.examples is not None:
             pairs = zip(context.examples, records, strict=True)
             records = [{"input": example.text} | record for example, record in pairs]
+        elif isinstance(context.preprocessing, TextPreprocessing):
+            warn(
+                "The rows have no input, truncated or entities. For those, predict on model.preprocess(texts) as it is."
+            )
         return for_json(records)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
