@@ -31,9 +31,11 @@ def save(image: Image.Image, path: Path) -> None:
 
 
 def train(images: list[Image.Image], labels: np.ndarray) -> torch.nn.Module:
+    """In float64, since float32 rounds differently with each processor and number of threads, and training
+    blows that up into another network."""
     torch.manual_seed(0)
-    x, y = torch.from_numpy(np.stack(images))[:, None] / 255, torch.from_numpy(labels)
-    net = timm.create_model(ARCHITECTURE, num_classes=len(NAMES), in_chans=1)
+    x, y = torch.from_numpy(np.stack(images) / 255)[:, None], torch.from_numpy(labels)
+    net = timm.create_model(ARCHITECTURE, num_classes=len(NAMES), in_chans=1, dtype=torch.float64)
     optimizer = torch.optim.Adam(net.parameters(), 2e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps := 120)
     for _ in range(steps):
@@ -42,7 +44,7 @@ def train(images: list[Image.Image], labels: np.ndarray) -> torch.nn.Module:
         F.cross_entropy(net(x[rows]), y[rows]).backward()
         optimizer.step()
         schedule.step()
-    return net
+    return net.float()
 
 
 def make(root: Path) -> None:

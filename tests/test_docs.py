@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+import walkthrough
 from commands import image_folders, run
 from networks import filled
 
@@ -71,24 +72,31 @@ def test_the_readmes_commands(tiny, capsys):
         assert status == 0, errors
 
 
+def figures(line):
+    """The last digit of a float32 may differ between processors. A share in percent may not."""
+    return [
+        pytest.approx(float(word), rel=2e-3) if re.fullmatch(r"\d+\.[\de-]+", word) else word
+        for word in line.split()
+    ]
+
+
 def test_the_walkthrough(tmp_path, monkeypatch, capsys):
     page = "docs/walkthrough.md"
     setup, *commands = blocks(page, "sh")
-    assert setup == "python examples/digits.py digits\ncd digits\n"
+    steps = walkthrough.STEP.findall((ROOT / page).read_text())
+    assert setup == "python examples/digits.py digits\ncd digits\n" and len(steps) == len(commands)
+    assert [shown for _, shown in steps if shown] == blocks(page, "text")
     digits.make(tmp_path)
     monkeypatch.chdir(tmp_path)
-    printed = ""
-    for command in commands:
+    for command, shown in steps:
         status, out, errors = run(capsys, *shlex.split(command)[1:])
         assert status == 0 and "Warning" not in errors, errors
-        printed += out
-
-    def words(text):
-        """Training differs between processors, and with it the figures and the doubtful answers."""
-        return " ".join(re.findall("[a-z_]+", text))
-
-    shown = [line for block in blocks(page, "text") for line in block.splitlines() if ".png" not in line]
-    assert [line for line in shown if words(line) not in words(printed)] == []
+        printed = [[getattr(each, "expected", each) for each in figures(line)] for line in out.splitlines()]
+        for line in shown.splitlines():
+            assert figures(line) in printed, f"Run `python tests/walkthrough.py`, for it prints:\n{out}"
+    right, wrong, photo = (line.split() for line in blocks(page, "text")[1].splitlines()[2:])
+    assert right[1] == "True" and right[3] in right[0] and wrong[1] == "False" and wrong[3] not in wrong[0]
+    assert photo[2] == "True" and float(photo[5]) > 0.9
     names = {}
     exec("\n".join(blocks(page, "python")), names)
     p = uq.load("digits.source.safetensors").predict(torch.from_numpy(names["images"]))
