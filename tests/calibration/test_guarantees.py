@@ -118,8 +118,8 @@ def test_whole_maps_and_sets_of_labels_are_accepted_or_deferred(problem, toleran
         ({"max_error": 0.1, "tolerance": 0.1}, "Leave it out"),
         ({"per_class": True, "coverage": None}, "Give coverage"),
         ({"detector": "mahalanobi"}, "no detector"),
-        ({"detector": "gen", "false_alarm": None}, "fits none"),
-        ({"detector": "gen", "outliers": torch.ones(4, 6)}, "one is named"),
+        ({"detector": "gen", "false_alarm": None}, "switches it off"),
+        ({"detector": "gen", "outliers": torch.ones(4, 6)}, "only used to choose"),
     ],
 )
 def test_promises_that_cannot_be_made_are_explained(promises, message):

@@ -46,12 +46,13 @@ class Detection(NamedTuple):
             self.train is not None or self.outliers is not None or self.detector != "auto"
         ):
             raise UQError(
-                "train, detector and outliers are for the flag, and false_alarm=None fits none.",
+                "train, detector and outliers set up the OOD detector, but false_alarm=None switches it off.",
                 "Leave out one or the other.",
             )
         if self.outliers is not None and self.detector != "auto":
             raise UQError(
-                "The outliers choose the detector, and one is named too.", "Leave out one or the other."
+                "Both outliers and detector were given, but outliers are only used to choose a detector.",
+                "Leave out one or the other.",
             )
 
     def opened(self, model: Predictor[Sampler]) -> "Detection":

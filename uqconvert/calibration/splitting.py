@@ -114,7 +114,7 @@ def split(data: Data, guarantees: Guarantees) -> tuple[Data, Data | None]:
     needed = guarantees.fewest_to_split
     if data.size is None or data.size >= needed:
         return data.hold_out(guarantees.calibration_share(data.size or math.inf), seed=0)
-    cause = f"{data.size} validation examples are too few for any bound."
+    cause = f"{data.size} validation examples are too few for any guarantee."
     if guarantees.accepts:
         raise Unkept(cause, f"Give at least {max(needed, guarantees.examples_to_certify)} labelled examples.")
     outcome = "No prediction sets or out-of-distribution flag were fitted."

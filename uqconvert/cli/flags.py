@@ -75,7 +75,8 @@ class SourceFlags:
     weights: Literal["auto", "ema", "raw"] = flag("auto", _WEIGHTS_HELP)
     trust_pickle: bool = flag(False, _PICKLE_HELP)
     task: str | None = flag(
-        None, "classification (the default), binary, multilabel, regression, segmentation or tokens."
+        None,
+        "classification (the default), binary, multilabel, regression, segmentation, tokens, span, generation, transcription or detection.",
     )
     target: tuple[str, ...] = flag((), "A table's target column. Repeat it for several.", "COLUMN")
     text: tuple[str, ...] = flag((), _TEXT_HELP, "COLUMN")

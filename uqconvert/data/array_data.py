@@ -62,7 +62,9 @@ def open_array_files(
 ) -> ArrayData:
     for path in paths:
         if not is_array_name(path.name):
-            raise UQError(f"{path} is among arrays, but is none.", "Give either images or arrays.")
+            raise UQError(
+                f"{path} is not an array, but the other files are.", "Give either images or arrays."
+            )
     names, read = list(map(str, paths)), partial(_from_file, paths, masks, spec)
     return ArrayData(_Examples(len(paths), read, names.__getitem__, spec, targets), spec)
 

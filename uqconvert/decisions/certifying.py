@@ -80,7 +80,7 @@ def fit_accept_rule(
     rule = rule_for(asked)
     if rule.threshold is not None:
         note(
-            f"Answers are ranked by {name}, and {share_of(rule):.0%} of the {sizes[1]} examples that tuned nothing are accepted."
+            f"Answers are ranked by {name}, and {share_of(rule):.0%} of the {sizes[1]} examples that set the threshold are accepted."
         )
     if asked.limits_classes:
         _explain_classes(rule, calibration.class_answers(name), asked, names, sum(sizes))

@@ -41,8 +41,8 @@ def fit_sets(scores: Scores, asked: Guarantees, class_names: Sequence[Any] = ())
                 rarest = max(min(int((true.label == label).sum()) for label in pooled), 1)
                 asked.fall_short(
                     "each class",
-                    "Some classes share a bound, and are covered only as a group.",
-                    f"These have too few examples for a bound of their own: {listing(names[label] for label in pooled)}.",
+                    "Some classes share a threshold, and are covered only as a group.",
+                    f"These have too few examples for a threshold of their own: {listing(names[label] for label in pooled)}.",
                     f"Give at least {needed} labelled examples of each, which takes about "
                     f"{rounded_up(needed * len(scores) / rarest)} in all if they are as rare as here.",
                 )

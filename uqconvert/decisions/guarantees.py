@@ -159,12 +159,14 @@ class Guarantees:
 
     def labels_needed(self, answers: Answers, given: int) -> str:
         """The same as advice."""
-        least = f"It takes at least {self.examples_to_certify} labelled examples if no answer is wrong"
+        least = (
+            f"A model that makes no errors would need at least {self.examples_to_certify} labelled examples."
+        )
         if (labels := self.labels_to_certify(answers, given) or 0) > self.examples_to_certify:
-            return f"{least}, and about {labels} at the errors seen here."
+            return f"{least} At the error rate seen here, give about {labels}."
         if given < self.examples_to_certify:
-            return f"{least}, and more if some are."
-        return f"{least}, but here even the surest answers err too often, so more labels may not help. Allow a higher rate."
+            return f"{least} Give more than that, to allow for errors."
+        return f"{least} Here even the surest answers are wrong too often, so more labels may not help. Allow a higher rate."
 
 
 def examples_needed(level: float) -> int:

@@ -173,7 +173,7 @@ class Policy:
         threshold = conformal_threshold(scores, 1 - false_alarm)
         if threshold is None or not math.isfinite(threshold):
             raise UQError(
-                "Too few of the validation examples can be read and scored to bound the flag.",
+                "Too few of the validation examples can be read and scored to set the threshold for unfamiliar inputs.",
                 "Give more, or pass false_alarm=None.",
             )
         if (scores == threshold).all():

@@ -72,13 +72,13 @@ def without_seen(val: Data, seen: Mapping[str, SeenExamples]) -> Data:
         if recurrence and not is_overlap:
             # Leaving out the common inputs would make the rest unlike the data that the model will meet.
             note(
-                f"{found.sum()} validation examples are {_USES[use]}, as its own repeats explain. They stay."
+                f"{found.sum()} validation examples are {_USES[use]}. They are kept, since inputs recur this often within that data too."
             )
             continue
         if is_overlap and each.is_sample:
             raise UQError(
                 f"{found.sum()} validation examples are {_USES[use]}. An earlier release fitted this model and kept "
-                "only a sample of that data, so the others cannot be told and left out.",
+                "only a sample of that data, so the rest of the overlap cannot be found and left out.",
                 "Calibrate on examples that it has not seen, or convert it again.",
             )
         if is_overlap and (found & ~left_out).any():

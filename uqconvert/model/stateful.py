@@ -59,7 +59,7 @@ class Stateful(nn.Module, Generic[S_co]):
                 and not state.schema.prepares_as(self.schema)
             ):
                 warn(
-                    "Under other preprocessing the images that the model trained on cannot be told. Keep them out of val."
+                    "With the new preprocessing, the model cannot recognise the images that it trained on. Keep them out of val."
                 )
             self._state = state
 

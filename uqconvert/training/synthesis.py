@@ -36,7 +36,7 @@ def synthesise(
     """Inputs in the network's own units. They may be smaller than `example`, unless `count` is given."""
     if not can_synthesise(net, example):
         raise UQError(
-            "With no data, inputs are synthesised from BatchNorm statistics, and this model has none that serve.",
+            "With no data, inputs are synthesised from BatchNorm statistics, and this model has no usable ones.",
             "Pass images or texts with --data (they need no labels), or use --finetune 0.",
         )
     net = scratch_copy(net)

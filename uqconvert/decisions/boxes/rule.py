@@ -103,7 +103,7 @@ class BoxRule:
         return ~(label[..., None] == label.new_tensor(self.unlabelled)).any(-1)
 
     def describe(self, asked: Guarantees, names: Sequence[Any] | None) -> list[str]:
-        lines, both = [], "both in all and as a mean over images"
+        lines, both = [], "both overall and on average for each image"
         sure = f"with {as_percent(asked.assurance)} assurance"
         for key, threshold in self.accept.items():
             share, boxes = as_percent(asked.min_precision[key]), _named("boxes", key, names)
@@ -115,7 +115,7 @@ class BoxRule:
         for key, threshold in self.find.items():
             share, objects = as_percent(asked.min_recall[key]), _named("objects", key, names)
             lines.append(
-                f"A recall of {share} of the {objects} is NOT promised. Every box is listed, which is the best there is."
+                f"A recall of {share} of the {objects} is NOT promised. Every box is listed, to find as many as the detector can."
                 if threshold is None
                 else f"At least {share} of the {objects} have a listed box, {both}, {sure}."
             )

@@ -23,8 +23,8 @@ _RESOLUTION, _DIRECTIONS = 1e-3, 8
 class TooFewExamples(UQError):
     def __init__(self, count: int) -> None:
         super().__init__(
-            f"The detector stores only what pools at least {FEWEST_POOLED} distinct examples, and has {count} to learn from.",
-            "Pass more as train= (--data), or use detector='entropy'.",
+            f"To keep single examples private, the detector needs at least {FEWEST_POOLED} distinct examples, and has {count} to learn from.",
+            "Pass more as train= (--train), or use detector='entropy'.",
         )
 
 
