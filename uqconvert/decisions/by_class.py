@@ -13,7 +13,7 @@ _MOST_CLASSES_CONFUSED = 200
 
 
 def class_scores(scores: Scores, accepted: Tensor | None, names: Sequence[str]) -> list[ClassScores]:
-    """One for each of `names`."""
+    """Each class's recall, precision and share accepted, in the order of `names`."""
     labels, predicted = scores.labels, scores.predicted
     assert labels is not None and predicted is not None
     right = labels == predicted

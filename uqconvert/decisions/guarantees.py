@@ -158,7 +158,7 @@ class Guarantees:
         return rounded_up(max(labels, self.examples_to_certify, 1.25 * given))
 
     def labels_needed(self, answers: Answers, given: int) -> str:
-        """The same as advice."""
+        """`labels_to_certify` as a sentence of advice."""
         least = (
             f"A model that makes no errors would need at least {self.examples_to_certify} labelled examples."
         )

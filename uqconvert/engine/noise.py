@@ -133,7 +133,8 @@ class Draw:
 class NoiseLayer(Leaf):
     """A layer in the network that acts on activations. The sampler sets `draw`; None is no noise.
 
-    A layer that runs twice in a pass takes new noise each time, through `next_site`.
+    A layer that runs twice in a pass takes new noise each time, through `next_site`. It counts its own `calls`,
+    because a hook would switch off the very fast paths of PyTorch that can skip it.
     """
 
     draw: Draw | None = None

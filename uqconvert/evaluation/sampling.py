@@ -1,4 +1,8 @@
-"""The random sample that a new calibration needs, and its size."""
+"""The random sample that a new calibration needs, and its size.
+
+The size is the largest that any guarantee asks for: ten times the fewest examples for the sets and the OOD detector,
+enough to certify `max_error` four times in five, and twice the fewest examples of a class that has a limit.
+"""
 
 import math
 

@@ -267,7 +267,7 @@ def _labelled_parts(model: UncertainModel, data: Any, target: Sequence[str]) -> 
 def _columns(
     model: UncertainModel, table: Table, target: Sequence[str]
 ) -> tuple[Sequence[str], Sequence[str]]:
-    """Those of the inputs, and those of the labels."""
+    """The names of the table's input columns, and those of its label columns."""
     known, names = model.preprocessing, model.class_names or ()
     if isinstance(known, TextPreprocessing):
         inputs = text_columns(table := table.without(known.ignored), known.columns, target, names)

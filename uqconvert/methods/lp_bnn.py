@@ -1,4 +1,13 @@
-"""LP-BNN (Franchi et al., 2023): BatchEnsemble whose r passes through a small VAE in each layer."""
+"""LP-BNN (Franchi et al., 2023): BatchEnsemble whose r passes through a small VAE in each layer.
+
+    h = relu(Enc (r_m - 1));    mu, log v = two linear maps of h
+    z = mu + sqrt(v) * eps;     rhat = 1 + Dec z
+    layer term = mean((rhat - r)^2) + 0.5 * sum(mu^2 + v - log v - 1)
+    loss = task loss + vae_weight * (sum of the layer terms) / (layers + 1)
+
+The encoder starts at the prior, so with noise off the model is the source. The decoder is linear, so the
+reconstruction term is its exact mean over z.
+"""
 
 import math
 from collections.abc import Sequence

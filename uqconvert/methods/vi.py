@@ -1,6 +1,7 @@
 """Bayes by backprop (Blundell et al., 2015): w = mean + softplus(rho) * eps, and loss = mean NLL + KL / N.
 
-The means are the network's own weights.
+The means are the network's own weights. Spreads are set by tensor, with a floor, so a weight that is exactly zero
+has a spread and a finite KL. Under SGD, a prior of deviation s0 diverges once lr / (N s0^2) passes 2.
 """
 
 from collections.abc import Sequence

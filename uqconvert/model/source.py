@@ -24,7 +24,7 @@ _REMEDY = "Pass the network that was converted, or one with the same inputs and 
 
 
 def weights_checksum(net: nn.Module | None) -> str | None:
-    """Without the noise layers, whose rates a calibration changes."""
+    """A checksum of the network's tensors without those of its noise layers, whose rates a calibration changes."""
     if net is None:
         return None
     added = {id(t) for layer in net.modules() if isinstance(layer, NoiseLayer) for t in tensors_of(layer)}

@@ -158,7 +158,7 @@ class AudioPreprocessing(Preprocessing):
         return self.batch(list(map(self.prepared, found)))
 
     def batch(self, examples: Sequence[Any]) -> Any:
-        """It has a mask only where the lengths differ."""
+        """The examples as one padded batch, which has a mask only where the lengths differ."""
         if self.form is None:
             return torch.stack(list(examples))
         lengths, padded = (

@@ -128,7 +128,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _is_tensor(value: Any) -> bool:
-    """Or a stand-in for one, such as a proxy in a trace."""
+    """Whether `value` is a tensor or a stand-in for one, such as a proxy in a trace."""
     return is_tensor_like(value)
 
 

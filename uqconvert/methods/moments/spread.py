@@ -1,4 +1,8 @@
-"""The distribution around the network's mean output."""
+"""The distribution around the network's mean output.
+
+It is Gaussian, but for the share of a dropout just before the last layer, which keeps its two values: a Gaussian
+would miss the rare loss of a strong feature.
+"""
 
 from dataclasses import dataclass
 
@@ -76,5 +80,5 @@ class OutputSpread(Spread):
 
 
 def _root(var: Tensor) -> Tensor:
-    """With a finite gradient at zero."""
+    """The square root, with a finite gradient at zero."""
     return var.clamp_min(1e-30).sqrt()

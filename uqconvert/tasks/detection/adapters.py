@@ -83,7 +83,7 @@ class BoxAdapter(nn.Module):
         return torch.cat([scores, boxes / pixels.shape[-1]], -1)
 
     def class_count(self, pixels: Tensor) -> int:
-        """It also checks what `candidates` gives."""
+        """The number of classes that `candidates` scores. It also checks the shapes."""
         scores, boxes = self.candidates(pixels)
         if scores.ndim != 3 or boxes.shape != (len(pixels), scores.shape[1], 4):
             raise UQError(

@@ -71,7 +71,7 @@ def margin_inputs(found: Detections, evidence: Evidence) -> Tensor:
 
 
 def linear(inputs: Tensor, weights: Weights) -> Tensor:
-    """Not a product of matrices, which autocast would round."""
+    """The weighted sum over the last axis. Autocast would round a product of matrices."""
     return (inputs * inputs.new_tensor(weights)).sum(-1)
 
 

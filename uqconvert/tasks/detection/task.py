@@ -320,7 +320,7 @@ def _entropy(chance: Tensor) -> Tensor:
 
 
 def _joined(batches: Sequence[BoxPrediction]) -> BoxPrediction:
-    """As much of them as matching needs."""
+    """The batches as one prediction, in which only the fields that matching needs are joined."""
     names = ("corners", "label", "score", "confidence")
     joined: Any = {name: torch.cat([getattr(each, name).cpu() for each in batches]) for name in names}
     return replace(batches[0], **joined)

@@ -137,7 +137,7 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         return bool(self.tau or self.noise or self.noise_factor)
 
     def _mixture(self, draws: Iterable[Draws]) -> Mixture:
-        """Without calibration's factor."""
+        """The mixture of the draws, before calibration's factor on its width."""
         head, parts, typical = self.head, [], None
         for chunk in draws:
             (means, parameters), blur = self.split(chunk.outputs, 2), None

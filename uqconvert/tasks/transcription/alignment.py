@@ -13,7 +13,7 @@ _DASH = re.compile(r"(?<=[^\W\d])[-\u2010-\u2015]+(?=\w)")
 
 
 def spoken_words(text: str) -> list[str]:
-    """Without case and punctuation."""
+    """The words of `text`, without case and punctuation."""
     return plain_words(_DASH.sub(" ", text))
 
 

@@ -134,7 +134,7 @@ class Transcription(DecodingTask):
         return heard_by_ctc(network, known.segments_in(inputs), known)
 
     def answers(self, draws: Iterable[Heard]) -> Answers:
-        """One for each segment."""
+        """The draws' scores of the transcripts, with one answer for each segment."""
         found = [self._answers(heard) for heard in draws]
         by_word = pad_sequence([row for each in found for row in each.word_log_probs.permute(1, 2, 0)], True)
         return Answers(

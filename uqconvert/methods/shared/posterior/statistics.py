@@ -96,7 +96,9 @@ def matched_statistics(
     it has under the network's own weights.
 
     Only the change between two sets of weights is measured, on the same inputs. So a few inputs are enough,
-    and they need not be the training set's.
+    and they need not be the training set's. With batch moments (m0, v0) for the network and (m, v) for the draw:
+
+        running_var' = running_var v / v0;    running_mean' = m + (running_mean - m0) sqrt(v / v0)
     """
     rows = sum(inputs.batch_size for inputs in batches)
     if rows < _FEWEST_EXAMPLES and not _are_enough(batches):
