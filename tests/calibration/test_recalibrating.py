@@ -69,7 +69,7 @@ def test_a_promise_that_is_given_replaces_only_its_own_kind(calibrate):
     [
         ({"max_error": 0.03}, Blobs().data(100, 2), r"at least 131 labelled"),
         ({"max_error": 0.03}, Blobs().data(12, 2), r"at least 131 labelled"),
-        ({"max_error": 0.03}, Blobs(distance=1.0).data(600, 2), r"err too often|and about \d+"),
+        ({"max_error": 0.03}, Blobs(distance=1.0).data(600, 2), r"wrong too often|give about \d+"),
         ({}, Blobs().data(30, 2), "at least 38 labelled"),
         (
             {"per_class": True},

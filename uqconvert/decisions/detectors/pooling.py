@@ -23,7 +23,7 @@ _RESOLUTION, _DIRECTIONS = 1e-3, 8
 class TooFewExamples(UQError):
     def __init__(self, count: int) -> None:
         super().__init__(
-            f"To keep single examples private, the detector needs at least {FEWEST_POOLED} distinct examples, and has {count} to learn from.",
+            f"To keep single examples private, the detector needs at least {FEWEST_POOLED} distinct examples, and has {count}.",
             "Pass more as train= (--train), or use detector='entropy'.",
         )
 
