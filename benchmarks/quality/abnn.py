@@ -6,6 +6,7 @@ DATA holds cifar10/{train,val,test,ood-cifar100,ood-fashion}, textures and check
 """
 
 import argparse
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -146,6 +147,15 @@ class Sets:
         }
 
 
+def some_of(train: Path, count: int, cache: Path) -> Path:
+    """Class folders with a random sample of the images, which both libraries then read."""
+    if not (sample := cache / f"cifar10-train-{count}").exists():
+        for file in files_in(train)[:count]:
+            (sample / file.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, sample / file.parent.name / file.name)
+    return sample
+
+
 def cells(runs: list[dict[str, float]]) -> Iterator[str]:
     for column in runs[0]:
         values, digits = [each[column] for each in runs], 3 if column == "NLL" else 1
@@ -157,6 +167,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--depths", type=int, nargs="+", default=[20, 56])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--rows", nargs="*", choices=[PEER, *SETTINGS, *TRIED], metavar="ROW")
+    parser.add_argument("--images", type=int, help="train on only so many")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--device", default="cpu", help="or auto, cuda, mps")
     parser.add_argument("--results", type=Path, default=Path("results"))
@@ -166,6 +177,7 @@ def run(arguments: argparse.Namespace) -> None:
     data, cache, device = arguments.data, arguments.results, resolve_device(arguments.device)
     results = Results(cache / f"abnn-{'val' if arguments.tune else 'test'}.jsonl")
     sets, train = Sets(data, cache, arguments.tune, device), data / "cifar10/train"
+    train = some_of(train, arguments.images, cache) if arguments.images else train
     usual = [
         *([PEER] if installed("torch_uncertainty") else []),
         *SETTINGS,
@@ -173,7 +185,7 @@ def run(arguments: argparse.Namespace) -> None:
     ]
 
     def finished(depth: int, name: str, seed: int) -> dict[str, Any]:
-        if (key := f"{depth}, {name}, {seed}") not in results.read():
+        if (key := f"{depth}, {train.name}, {name}, {seed}") not in results.read():
             net, started = cifar10.resnet(data, depth).to(device), time.perf_counter()
             if name == PEER:
                 draws = peer(net, class_folders(train, 32, cache), seed, device)

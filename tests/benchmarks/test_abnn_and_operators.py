@@ -6,7 +6,7 @@ from benchmarks.harness.counting import Counts, counted
 
 
 def test_abnn(benchmark, data):
-    (table,) = benchmark("abnn", data, "--depths", 20, "--seeds", 0, 1, "--rows", "uqconvert")
+    (table,) = benchmark("abnn", data, "--depths", 20, "--seeds", 0, 1, "--rows", "uqconvert", "--images", 40)
     assert table.names == ["source", "source + temperature", "uqconvert"]
     assert "±" in table["uqconvert"]["NLL"] and table["uqconvert"]["Accuracy"].number > 60
     published = [table[name]["Mean AUROC, as published"] for name in table.names[:2]]
