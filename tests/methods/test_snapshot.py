@@ -58,3 +58,35 @@ def test_what_would_spoil_the_cycles_is_refused():
         uq.finetune(model, data, val=data, patience=1, progress=False)
     with pytest.raises(uq.UQError, match="needs labels"):
         uq.finetune(model, data[0], progress=False)
+
+
+def own_loop(schedule, steps, members):
+    """The steps after which the members were taken."""
+    source = filled(nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)))
+    (x, y), model = labelled(source, (6,)), uq.convert(source, "snapshot", start="all", members=members)
+    model.train().attach(optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    scheduler, seen = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model.loss(x, y).backward()
+        optimizer.step()
+        scheduler.step()
+        seen.append(model(x).detach())
+    gaps = torch.cdist(model.sample(x).flatten(1).double(), torch.stack(seen).flatten(1).double())
+    assert gaps.min(1).values.max() < 1e-4
+    return sorted((gaps.argmin(1) + 1).tolist())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "steps", "expected"),
+    [
+        (lambda step: 1 - step % 10 / 10, 30, [10, 20, 30]),
+        (lambda step: 1 - step % 10 / 10, 45, [30, 40, 45]),
+        # A warm-up is no restart, and a rise over several steps is one.
+        (lambda step: [0.2, 0.6, 1, 0.7, 0.4, 0.1][step % 6], 18, [6, 12, 18]),
+        (lambda step: 1, 40, [31, 39, 40]),
+        (lambda step: min(step + 1, 3) / 3 * (1 - step / 50), 40, [31, 39, 40]),
+    ],
+)
+def test_a_loop_of_one_s_own_keeps_the_ends_of_its_cycles_or_else_late_steps(schedule, steps, expected):
+    assert own_loop(schedule, steps, 3) == expected

@@ -30,6 +30,7 @@ from uqconvert.methods.shared.posterior.following import Follower, next_snapshot
 from uqconvert.methods.shared.posterior.priors import MethodWithPrior, Prior, examples_in, known_size
 from uqconvert.methods.shared.posterior.stored import StoredSampler
 from uqconvert.model.predictor import Predictor
+from uqconvert.model.trainers import FittedBy
 from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run, cosine
 
@@ -70,6 +71,8 @@ class ChainSampler(StoredSampler):
 
 class Langevin(Follower):
     """Makes an SGD optimizer sample. Its samples replace those of an earlier chain."""
+
+    progress = ("steps", "taken", "due", "slowing", "rates")
 
     def __init__(self, sampler: ChainSampler, optimizer: torch.optim.Optimizer, temperature: float) -> None:
         self.sampler, self.temperature = sampler, temperature
@@ -118,19 +121,6 @@ class Langevin(Follower):
                 sets.clear()
             sets.store(self.taken % members)
             self.taken, self.due = self.taken + 1, next_snapshot(self.steps, members)
-
-    def state_dict(self) -> dict[str, Any]:
-        progress = {name: getattr(self, name) for name in ("steps", "taken", "due")}
-        return progress | {
-            "slowing": dict(self.slowing),
-            "rates": dict(self.rates),
-            "sets": super().state_dict(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state["sets"])
-        self.steps, self.taken, self.due = state["steps"], state["taken"], state["due"]
-        self.slowing, self.rates = dict(state["slowing"]), dict(state["rates"])
 
 
 @documented('model = uq.finetune(uq.convert(net, uq.SGMCMC()), "train/")')
@@ -187,10 +177,13 @@ class SGMCMC(MethodWithPrior[ChainSampler]):
             sampler.examples, sampler.planned = self.dataset_size, None
         note(f"Kept {sampler.sets.count} samples of {self.dynamics} at temperature {self.temperature:g}.")
 
+    def fitted_by(self, model: Predictor[ChainSampler]) -> FittedBy:
+        return "attach"
+
     def attach(self, model: Predictor[ChainSampler], optimizer: torch.optim.Optimizer) -> Handle:
         if not isinstance(optimizer, torch.optim.SGD) or any(g["maximize"] for g in optimizer.param_groups):
             raise UQError(
                 f"sgmcmc cannot sample the posterior with the steps of this {type(optimizer).__name__}.",
-                "Minimise with torch.optim.SGD: with momentum it gives SGHMC, and without it SGLD.",
+                "Minimise with torch.optim.SGD: with momentum it gives SGHMC, and without it SGLD. For transformers, set optim='sgd'.",
             )
         return Langevin(model.sampler, optimizer, self.temperature)

@@ -25,6 +25,7 @@ from uqconvert.methods.shared.posterior.gaussian import (
     Noise,
 )
 from uqconvert.model.predictor import Predictor
+from uqconvert.model.trainers import FittedBy
 from uqconvert.options import documented, option
 from uqconvert.torch_internals import foreach_add_, foreach_addcmul_, foreach_copy_, foreach_mul_, foreach_sub
 from uqconvert.training.loop import Recipe, Run
@@ -105,6 +106,9 @@ class SWAG(GaussianMethod):
 
     def train(self, run: Run) -> None:
         run.train(schedule=lambda done: 1.0)
+
+    def fitted_by(self, model: Predictor[GaussianSampler]) -> FittedBy:
+        return "attach"
 
     def attach(self, model: Predictor[GaussianSampler], optimizer: torch.optim.Optimizer) -> Handle:
         sampler = model.sampler

@@ -24,6 +24,7 @@ from uqconvert.methods.shared.posterior.gaussian import (
     Noise,
 )
 from uqconvert.model.predictor import Predictor
+from uqconvert.model.trainers import FittedBy
 from uqconvert.options import documented, option
 from uqconvert.torch_internals import (
     foreach_addcmul_,
@@ -123,6 +124,9 @@ class TRADI(GaussianMethod):
     def gaussian(self, net: nn.Module, names: Sequence[str], norms: Sequence[str]) -> GaussianWeights:
         kind = IndependentWeights if self.covariance == "diagonal" else CorrelatedWeights
         return kind(net, names, norms)
+
+    def fitted_by(self, model: Predictor[GaussianSampler]) -> FittedBy:
+        return "attach"
 
     def attach(self, model: Predictor[GaussianSampler], optimizer: torch.optim.Optimizer) -> Handle:
         sampler = model.sampler

@@ -1,6 +1,7 @@
 """Hooks that follow the steps of any `torch.optim` optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,16 @@ from uqconvert.errors import UQError
 from uqconvert.methods.base import Handle
 from uqconvert.torch_internals import step_post_hooks
 
+_PROGRESS = "uqconvert"
+
 
 class Follower(Handle):
-    """All that it learns goes into `state`, a part of the model. Attaching again replaces the old hooks."""
+    """All that it learns goes into `state`, a part of the model. Attaching again replaces the old hooks.
+
+    The attributes that `progress` names go into the optimizer's `state_dict`, so any trainer's checkpoint holds them.
+    """
+
+    progress: tuple[str, ...] = ()
 
     def __init__(self, state: nn.Module, weights: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> None:
         self.state, self.weights, self.optimizer = state, list(weights), optimizer
@@ -31,6 +39,11 @@ class Follower(Handle):
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
         ]
+        if self.progress:
+            self._hooks += [
+                optimizer.register_state_dict_post_hook(self._save_progress),
+                optimizer.register_load_state_dict_pre_hook(self._load_progress),
+            ]
 
     def groups(self) -> dict[int, dict[str, Any]]:
         """The parameter group of each of `weights` that the optimizer holds now, by its position."""
@@ -82,18 +95,43 @@ class Follower(Handle):
     def _after(self, *_: Any) -> None:
         if self._stepping:
             self._stepping = False
+            self._check_mode()
             with torch.no_grad():
                 self.after_step()
+
+    def _check_mode(self) -> None:
+        """In eval mode the draws stand in for the covered weights, so only the others would learn."""
+        if self.state.training or any(weight.grad is not None for weight in self.weights):
+            return
+        if any(each.grad is not None for group in self.optimizer.param_groups for each in group["params"]):
+            raise UQError(
+                "The model is in eval mode, and none of the weights that it follows got a gradient.",
+                "Call model.train() before training on its outputs.",
+            )
+
+    def _progress(self) -> dict[str, Any]:
+        return {name: copy(getattr(self, name)) for name in self.progress}
+
+    def _resume(self, progress: Mapping[str, Any]) -> None:
+        vars(self).update({name: copy(progress[name]) for name in self.progress if name in progress})
+
+    def _save_progress(self, _: Any, state: dict[str, Any]) -> None:
+        state[_PROGRESS] = self._progress()
+
+    def _load_progress(self, _: Any, state: dict[str, Any]) -> None:
+        self._resume(state.get(_PROGRESS, {}))
 
     def detach(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
     def state_dict(self) -> dict[str, Any]:
-        return copy_of_state(self.state)
+        state = copy_of_state(self.state)
+        return self._progress() | {"sets": state} if self.progress else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        restore_state(self.state, state, resize=True)
+        restore_state(self.state, state["sets"] if self.progress else state, resize=True)
+        self._resume(state)
 
 
 def next_snapshot(step: int, kept: int) -> int:
