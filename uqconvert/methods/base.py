@@ -18,6 +18,7 @@ from uqconvert.engine.graph.rewriting import module_at, tensor_at
 from uqconvert.engine.graph.survey import Site, Survey
 from uqconvert.engine.sampler import Sampler
 from uqconvert.model.predictor import HOW_TO_FIT, Predictor
+from uqconvert.model.trainers import FittedBy
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.options import check_options, option
 from uqconvert.tasks import Task
@@ -119,6 +120,10 @@ class Method(ABC, Generic[S]):
     def lacks_spread_until_trained(self) -> bool:
         """Whether these options start every draw at the same function."""
         return False
+
+    def fitted_by(self, model: Predictor[S]) -> FittedBy:
+        """What it takes to fit the model in a training loop of the user's."""
+        return "gradients" if self.recipe.trains else "finetune"
 
     def recipe_for(self, model: Predictor[S]) -> Recipe:
         """The defaults for fine-tuning this model."""

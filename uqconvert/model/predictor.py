@@ -458,9 +458,10 @@ class Predictor(Stateful[S_co]):
         teacher: Tensor | None = None,
         distil: float = 1.0,
         softening: float = 1.0,
+        draws: list[tuple[Tensor, Tensor | None]] | None = None,
     ) -> Tensor:
         """The method's whole training loss on a batch. A share `distil` of it matches `teacher`'s raw outputs,
-        with both sets of logits divided by `softening`."""
+        with both sets of logits divided by `softening`. `draws` gains each draw's raw outputs, with their rows."""
         inputs, task, request = self.inputs(x), self._state.task, self.request(training=True)
         if task.has_likelihood:
             targets, teacher = (beside(inputs, name, each) for name, each in (("y", y), ("teacher", teacher)))
@@ -468,7 +469,7 @@ class Predictor(Stateful[S_co]):
             if windows := self.windows(inputs):
                 inputs = in_windows(windows, inputs)
                 targets, teacher, mask = (windows.targets(each, 0) for each in (targets, teacher, mask))
-            criterion = criterion_for(task.likelihood, targets, teacher, mask, distil, softening)
+            criterion = criterion_for(task.likelihood, targets, teacher, mask, distil, softening, draws)
         elif y is None or teacher is not None:
             raise UQError(f"A {task.name} model learns from targets, and from no teacher.", "Pass y alone.")
         else:

@@ -13,15 +13,15 @@ from uqconvert.engine.trunk_cache import keeping_trunks
 from uqconvert.engine.weights import clear_caches
 from uqconvert.errors import UQError
 from uqconvert.model.mismatch import explaining_batches
-from uqconvert.model.predictor import Predictor
 from uqconvert.model.state import Origin, State
+from uqconvert.model.trainers import FittedBy, Trainable, unwrapped_optimizer
 from uqconvert.torch_internals import MODULE_TABLES
 
 if TYPE_CHECKING:
     from uqconvert.methods.base import Method
 
 
-class UncertainModel(Predictor[Any]):
+class UncertainModel(Trainable):
     """What `convert` and `load` return. Make one with those, and not by calling this class.
 
     In eval mode it is a drop-in for the source, whose output gives the predictive probabilities (or mean).
@@ -50,6 +50,10 @@ class UncertainModel(Predictor[Any]):
     def _options(self) -> str:
         return repr(self.method)
 
+    @property
+    def fitted_by(self) -> FittedBy:
+        return self.method.fitted_by(self)
+
     def param_groups(self, lr: float | None = None) -> list[dict[str, Any]]:
         """Groups for a `torch.optim` optimizer, holding the parameters that this method trains."""
         return self.method.param_groups(self, self.method.recipe_for(self).lr if lr is None else lr)
@@ -62,7 +66,9 @@ class UncertainModel(Predictor[Any]):
                 "The optimizer holds none of this model's parameters: convert made a copy of the network.",
                 "Build it after converting, from model.param_groups(lr) or model.parameters().",
             )
-        return self.method.attach(self, optimizer)
+        handle = self.method.attach(self, optimizer := unwrapped_optimizer(optimizer))
+        self._note_attached(optimizer)
+        return handle
 
 
 def require_converted(model: Any, job: str) -> None:

@@ -52,6 +52,10 @@ class Likelihood(ABC, Generic[P]):
     def without_noise(self, outputs: Tensor) -> Tensor:
         """The one raw output that there is with noise off, in the form of the source's output."""
 
+    def validation_loss(self, drop_in: Tensor, targets: Tensor) -> Tensor:
+        """The mean loss of a prediction in the form of the source's output."""
+        return self.loss(drop_in, targets)
+
     def mask(self, inputs: Inputs, preprocessing: Preprocessing | None) -> Tensor | None:
         """The positions of the output that count, where some do not."""
         return None
@@ -99,6 +103,7 @@ def criterion_for(
     mask: Tensor | None,
     distil: float,
     softening: float,
+    draws: list[tuple[Tensor, Tensor | None]] | None = None,
 ) -> Criterion:
     if targets is None and teacher is None:
         raise UQError("The loss needs targets.", "Pass y, or a teacher's outputs as teacher=.")
@@ -109,6 +114,8 @@ def criterion_for(
     share = 0.0 if teacher is None else 1.0 if targets is None else distil
 
     def criterion(outputs: Tensor, rows: Tensor | None = None, class_weights: Tensor | None = None) -> Tensor:
+        if draws is not None:
+            draws.append((outputs, rows))
         terms = []
         if targets is not None and share < 1:
             labels = targets if rows is None else targets[rows]

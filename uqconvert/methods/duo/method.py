@@ -33,6 +33,7 @@ from uqconvert.methods.source import Source
 from uqconvert.model.loop import inferring, inputs_of, some_of
 from uqconvert.model.opening import require_labels
 from uqconvert.model.predictor import Predictor
+from uqconvert.model.trainers import FittedBy
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.options import documented, option
 from uqconvert.tasks.likelihood import Likelihood
@@ -135,6 +136,9 @@ class Duo(CompositeMethod[DuoSampler]):
                 "The partner is a converted model.", "Pass a plain network, or join the two with ensemble."
             )
         return str(self.partner), self.partner.net
+
+    def fitted_by(self, model: Predictor[DuoSampler]) -> FittedBy:
+        return "gradients" if model.sampler.is_fitted() else "finetune"
 
     def compose(self, parts: Sequence[UncertainModel]) -> DuoSampler:
         return DuoSampler(*parts)

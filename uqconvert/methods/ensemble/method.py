@@ -30,6 +30,7 @@ from uqconvert.methods.shared.stacking import (
 from uqconvert.methods.source import Source
 from uqconvert.model.opening import require_labels
 from uqconvert.model.predictor import Predictor
+from uqconvert.model.trainers import FittedBy
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
@@ -108,6 +109,9 @@ class Ensemble(CombinedMembers[MemberSampler], CompositeMethod[MemberSampler]):
         names = region_tensor_names(setup)
         names += [diversity.add_mask(setup.net, e) for e in setup.plan.edits if e.kind == diversity.MASKED]
         return ForkSampler(setup, names, self.members or _FORKS)
+
+    def fitted_by(self, model: Predictor[MemberSampler]) -> FittedBy:
+        return "gradients" if model.sampler.parts() else "finetune"
 
     def recipe_for(self, model: Predictor[MemberSampler]) -> Recipe:
         forks_images = isinstance(model.preprocessing, ImagePreprocessing) and not model.sampler.parts()

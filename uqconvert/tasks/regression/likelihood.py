@@ -109,6 +109,10 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         """Summed over the targets, and averaged over the examples and positions that have them."""
         return batch_mean(self._losses(outputs, targets).sum(), (~targets.isnan()).sum() / self.outputs)
 
+    def validation_loss(self, drop_in: Tensor, targets: Tensor) -> Tensor:
+        """The mean squared error, in the targets' own units."""
+        return (drop_in - aligned(targets, drop_in)).square().nanmean()
+
     def total_nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._losses(outputs, targets).sum()
 
