@@ -23,6 +23,7 @@ from uqconvert.checkpoints.factories import (
     named_architecture,
 )
 from uqconvert.checkpoints.formats import is_converted
+from uqconvert.checkpoints.hub import HubName
 from uqconvert.checkpoints.identify import fit, identify, mismatch
 from uqconvert.checkpoints.libraries import outputs, timm_models, torchvision_models
 from uqconvert.checkpoints.reading import Checkpoint, read_checkpoint
@@ -91,6 +92,11 @@ def _from_publisher(model: str, path: Path | None, arch: str | None, weights: st
         raise _not_found(model)
     if arch or weights != "auto":
         raise UQError(f"--arch and --weights apply to checkpoint files, not to {model}.", "Leave them out.")
+    if (hub := HubName.of(model)) and hub.file:
+        raise UQError(
+            f"{model} names a file, as only a converted model is named, and this needs a plain network.",
+            f"Pass the network's repository, as in {hub._replace(file=None)}.",
+        )
     if path:
         folder = path.parent if path.is_file() else path
         net, origin = pretrained.from_folder(folder), f"from {pretrained.config_of(folder)}"
