@@ -11,7 +11,7 @@ from uqconvert.calibration.calibrating import fit_decisions, stored_settings
 from uqconvert.calibration.detection import Detection
 from uqconvert.calibration.pipeline import Fitted
 from uqconvert.calibration.temperature import DrawSettings
-from uqconvert.checkpoints.sources import is_converted
+from uqconvert.checkpoints.hub import HubName, converted_file
 from uqconvert.cli import flags as shared
 from uqconvert.cli.convert import print_fit
 from uqconvert.cli.flags import SourceFlags, given, parameters_for, with_flags
@@ -22,6 +22,7 @@ from uqconvert.cli.loading import (
     load_sources,
     note_preprocessing,
     outputs_model,
+    stem_of,
 )
 from uqconvert.cli.output import print_table
 from uqconvert.cli.processes import is_first_process
@@ -131,7 +132,7 @@ def calibrate(
 ) -> None:
     """Fit a temperature, a flag for unfamiliar inputs, prediction sets and, with --max-error, a rule to accept or defer.
 
-    A checkpoint or a name is saved as NAME.source.safetensors. A converted file is rewritten, unless -o names another.
+    A checkpoint or a name is saved as NAME.METHOD.safetensors. A converted file is rewritten, unless -o names another.
     It keeps its promises unless others are given, and stays as it was if the data cannot keep them.
 
     Example: uqconvert calibrate resnet50.pt --val val/ --train train/ --max-error 0.03
@@ -140,14 +141,17 @@ def calibrate(
     options = {key: value for task in TASKS.values() for key, value in given(task, flags).items()} | (
         {"views": True} if views else {}
     )
-    if is_converted(file):
+    if path := converted_file(file):
         if options or source_flags != SourceFlags(target=source_flags.target, text=source_flags.text):
             raise UQError(
                 f"{file} is already converted, so it keeps its task, classes, preprocessing and views.",
                 "Leave those flags out, or pass the checkpoint.",
             )
-        model, output = load_converted(Path(file), arch, device, source_flags.text), output or Path(file)
-        check_output(output, [])
+        model, is_shared = load_converted(path, arch, device, source_flags.text), HubName.of(file)
+        output = output or (
+            Path(f"{stem_of(file, model)}.{model.method.name}.safetensors") if is_shared else path
+        )
+        check_output(output, [path] if is_shared else [])
         before = _promised(model, output)
     else:
         source_flags = _without_input(source_flags, val, groups)

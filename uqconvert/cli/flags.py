@@ -20,7 +20,7 @@ _TEXT_HELP = "A table's text column. Give two for a sentence pair. Default: the 
 _ENCODING_HELP = "The encoding of tables and files of text, such as cp1250. Default: detected."
 _PICKLE_HELP = "Load a pickled module. This runs code from the file."
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted model.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted model, or hf-hub:NAME.")]
 Arch = Annotated[
     list[str] | None,
     typer.Option(

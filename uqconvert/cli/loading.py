@@ -12,10 +12,11 @@ from uqconvert.atomic import check_writable
 from uqconvert.checkpoints.architectures import data_config
 from uqconvert.checkpoints.audio_processors import reads_audio
 from uqconvert.checkpoints.factories import is_factory
+from uqconvert.checkpoints.hub import HubName, converted_file, local_file
 from uqconvert.checkpoints.image_processors import reads_images
 from uqconvert.checkpoints.libraries.outputs import PREFIX
 from uqconvert.checkpoints.libraries.purposes import reads_text
-from uqconvert.checkpoints.sources import LoadedModel, build_named, is_converted, load_source
+from uqconvert.checkpoints.sources import LoadedModel, build_named, load_source
 from uqconvert.cli.flags import SourceFlags
 from uqconvert.conversion.outputs import from_outputs
 from uqconvert.data.classes import read_class_names
@@ -35,7 +36,7 @@ from uqconvert.report import require_report
 def load_converted(
     path: Path, arch: Sequence[str] | None, device: str, text: Sequence[str] | None = None
 ) -> UncertainModel:
-    model = _load(path, arch or ()).to(resolve_device(device))
+    model = _load(local_file(path), arch or ()).to(resolve_device(device))
     read_text_from(model, text)
     head = model.plan.head
     resized = "" if head is None else f", with {head.action} of {head.settings['outputs']} outputs"
@@ -85,13 +86,17 @@ def load_sources(
 
 
 def _load_one(model: str, arch: str | None, flags: SourceFlags) -> LoadedModel:
-    path = Path(model)
-    if path.is_file() and is_converted(path):
+    if path := converted_file(model):
         converted = _load(path, [arch] if arch else [])
         refuse_outputs(converted, "This command")
         how = f"{converted.origin.architecture.describe()}, converted with {converted.method.name}"
-        return LoadedModel(converted, how, path.stem.removesuffix(f".{converted.method.name}"), path)
+        return LoadedModel(converted, how, stem_of(model, converted), path)
     return load_source(model, arch=arch, weights=flags.weights, trust_pickle=flags.trust_pickle)
+
+
+def stem_of(name: str, model: UncertainModel) -> str:
+    """What default outputs are called after, for the converted `model` that was given by this `name`."""
+    return (hub.stem if (hub := HubName.of(name)) else Path(name).stem).removesuffix(f".{model.method.name}")
 
 
 def outputs_model(name: str, flags: SourceFlags, has_options: bool, data: Path) -> UncertainModel | None:

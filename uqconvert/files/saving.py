@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from uqconvert.atomic import check_writable, replacing
 from uqconvert.checkpoints.architectures import Architecture
+from uqconvert.checkpoints.hub import local_file
 from uqconvert.conversion.converting import renew_probe
 from uqconvert.engine.weights import is_finite, writable_state
 from uqconvert.errors import UQError, brief
@@ -59,13 +60,14 @@ def _write(model: UncertainModel, path: Path) -> None:
 def load(path: str | PathLike[str], base: nn.Module | Sequence[nn.Module] | None = None) -> UncertainModel:
     """Return the model that is saved at `path`, in eval mode on the CPU. No code from the file runs.
 
+    `path` may be `hf-hub:OWNER/NAME`, with `/FILE` if the repository holds several models, and with `@REVISION`.
     `base` is an untrained network of an architecture that no library names, or a list of them for an
     ensemble. It is left untouched.
 
         model = uq.load("resnet50.source.safetensors")
     """
     return restored(
-        decode(*_read(Path(path))),
+        decode(*_read(local_file(path))),
         [] if base is None else [base] if isinstance(base, nn.Module) else list(base),
     )
 
