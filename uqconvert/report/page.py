@@ -1,6 +1,7 @@
 """Self-contained HTML pages for the results of `evaluate`, `compare`, `drift` and `rank`."""
 
 from collections.abc import Iterator, Mapping
+from datetime import date
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -65,6 +66,7 @@ def write_report(
         "drift.html",
         path,
         about=drift,
+        date=date.today(),
         examples=drift.examples,
         headline=Headline(drift.sentence, "bad" if drift.drifted else "good"),
         findings=findings_of_drift(drift),
@@ -83,6 +85,7 @@ def _write_list(
         path,
         title=title,
         about=result.about,
+        date=date.today(),
         examples=result.examples,
         headline=Headline(f"{explanation} {result.advice}".strip(), "neutral"),
         cards=cards_of(result, model, opened),
@@ -98,6 +101,7 @@ def _write_scores(result: Result, path: str | PathLike[str], model: UncertainMod
         "page.html",
         path,
         about=result,
+        date=(isinstance(result, Evaluation) and result.date) or date.today(),
         examples=result.examples,
         headline=headline_of(result),
         findings=findings_of(result),
