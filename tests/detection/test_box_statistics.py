@@ -8,9 +8,11 @@ import torch
 from uqconvert.decisions.boxes.rule import BoxRule, BoxScores
 from uqconvert.decisions.boxes.shares import Counts, loosest_passing, p_value
 from uqconvert.decisions.guarantees import Guarantees, Unkept
+from uqconvert.decisions.intervals import intervals_of
 from uqconvert.decisions.policy import Policy
 from uqconvert.decisions.scores import Scores
 from uqconvert.errors import UQWarning
+from uqconvert.report.box_findings import box_shares
 
 PLACES = 16
 
@@ -170,3 +172,14 @@ def test_a_limit_on_one_class_leaves_the_others_as_they_were_and_a_flagged_image
     listed, accepted = rule.decide(confidence, label, confidence > 0.5, torch.tensor([True, False]))
     assert listed.tolist() == [[True, True, False, True, False]] * 2
     assert accepted.nonzero().tolist() == [[0, 1]]
+
+
+def test_each_share_of_boxes_lies_inside_its_interval():
+    policy = Policy.fit(images(100, 1), images(400, 2), asking(min_precision=0.8, min_recall=0.7))
+    found, ends = policy.audit(test := images(300, 3)).boxes, intervals_of(policy, test, {}, None, None)
+    shares = {name: each.pooled for name, _, each in box_shares(found)}
+    shares["objects accepted"] = found.objects_accepted
+    assert ends.keys() == shares.keys() and len(ends) == 4
+    assert all(
+        share - 0.06 < ends[name][0] < share < ends[name][1] < share + 0.06 for name, share in shares.items()
+    )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from os import PathLike
 from typing import Any
 
@@ -16,6 +17,7 @@ from uqconvert.evaluation.results import Evaluation, without_epistemic
 from uqconvert.evaluation.scored import score
 from uqconvert.messages import warn
 from uqconvert.model.groups import Groups, columns_named, groups_of
+from uqconvert.model.identity import identity_of
 from uqconvert.model.loop import measure
 from uqconvert.model.opening import open_for, open_unlabelled, require_labels
 from uqconvert.model.predictor import Predictor
@@ -84,6 +86,8 @@ def evaluate(
         views=model.views,
         name=name,
         examples=own.known.examples,
+        date=date.today().isoformat(),
+        checksum=identity_of(model),
         decisions=own.decisions,
         **own.breakdown,
         **found,

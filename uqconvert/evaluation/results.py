@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -125,7 +125,14 @@ class Evaluation(Described):
     views: bool
     name: str | None = None
     examples: int
+    date: str | None = None
+    # `identity_of` the model that was scored.
+    checksum: str | None = None
     decisions: Audit = Audit()
+    # The 95% interval of each of the decisions' shares, by name.
+    intervals: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = Field(
+        default_factory=dict
+    )
     classes: list[ClassScores] | None = None
     confusion: list[list[int]] | None = None
     by: dict[str, Subgroup] | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 from uqconvert.data.base import Data
 from uqconvert.decisions.audit import risk_curve, separation, together
 from uqconvert.decisions.by_class import class_scores, confusion_matrix
+from uqconvert.decisions.intervals import intervals_of
 from uqconvert.decisions.policy import Policy
 from uqconvert.decisions.results import Audit
 from uqconvert.decisions.scores import Scores
@@ -147,6 +148,8 @@ def score(
         zip([ANOMALOUS_PIXELS], anomalous, strict=False)
     )
     policy, breakdown = calibration.policy, dict[str, Any]()
+    flagged = {name: each[1] for name, each in others.items()}
+    breakdown["intervals"] = intervals_of(policy, scores, flagged, model.class_names, is_familiar)
     if model.task.has_one_class:
         names = model.class_names or list(map(str, range(model.task.reader.classes)))
         breakdown["classes"] = class_scores(scores, policy.decide(scores).accepted, names)

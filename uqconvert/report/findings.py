@@ -25,6 +25,7 @@ _OUTCOMES = {
     "broken": "was broken",
 }
 _MOST_CAUGHT, _FEW_CAUGHT = 0.8, 0.5
+_ERRORS = "errors among the accepted"
 
 
 class Finding(NamedTuple):
@@ -32,6 +33,9 @@ class Finding(NamedTuple):
     title: str
     detail: str
     tone: Tone = "neutral"
+    # The figure's name among a result's `intervals`, and that interval in words.
+    share: str = ""
+    interval: str = ""
 
 
 class Headline(NamedTuple):
@@ -52,11 +56,15 @@ def findings_of(result: Result) -> list[Finding]:
     if not isinstance(result, Evaluation):
         return []
     found = result.decisions
-    return [
+    findings = [
         *(_of_acceptance(found.acceptance, _unit_of(result)) if found.acceptance else ()),
         *(_of_boxes(found.boxes) if found.boxes else ()),
         *(_of_flag(found.flag) if found.flag else ()),
         *(_of_sets(found.sets) if found.sets else ()),
+    ]
+    return [
+        each._replace(interval=" to ".join(map(percent, result.intervals.get(each.share, ()))))
+        for each in findings
     ]
 
 
@@ -67,11 +75,18 @@ def _unit_of(result: Evaluation) -> str:
 def _of_acceptance(scores: AcceptanceScores, unit: str) -> Iterator[Finding]:
     everyone = f"If all were answered, {percent(scores.error_all)} would be wrong."
     yield Finding(
-        percent(scores.accepted), "answered automatically", everyone, "neutral" if scores.accepted else "bad"
+        percent(scores.accepted),
+        "answered automatically",
+        everyone,
+        "neutral" if scores.accepted else "bad",
+        "accepted",
     )
     if scores.accepted and scores.promise is None:
         yield Finding(
-            percent(scores.error_accepted), f"of those {unit} are wrong", "No promise was made of this."
+            percent(scores.error_accepted),
+            f"of those {unit} are wrong",
+            "No promise was made of this.",
+            share=_ERRORS,
         )
     elif scores.accepted and scores.promise is not None:
         promised = _promised(scores.promise, f"at most {as_percent(scores.promise.at_most)}")
@@ -80,15 +95,16 @@ def _of_acceptance(scores: AcceptanceScores, unit: str) -> Iterator[Finding]:
             f"of those {unit} are wrong",
             promised,
             _TONES[scores.promise.status],
+            _ERRORS,
         )
-    for name, promise in _class_promises(scores).items():
+    for name, share, promise in _class_limits(scores):
         promised = _promised(promise, f"at least {as_percent(1 - promise.at_most)}")
         yield Finding(
-            percent(1 - promise.measured), name.removeprefix("the "), promised, _TONES[promise.status]
+            percent(1 - promise.measured), name.removeprefix("the "), promised, _TONES[promise.status], share
         )
     if scores.deferred:
         detail = f"The model would have been wrong on {percent(scores.error_deferred)} of these."
-        yield Finding(percent(scores.deferred), "deferred to a person", detail)
+        yield Finding(percent(scores.deferred), "deferred to a person", detail, share="deferred")
 
 
 def _of_boxes(found: BoxAudit) -> Iterator[Finding]:
@@ -96,32 +112,42 @@ def _of_boxes(found: BoxAudit) -> Iterator[Finding]:
     if found.objects_accepted is not None:
         detail = f"{counts}, of which {found.accepted_per_image:.1f} are accepted."
         tone: Tone = "neutral" if found.accepted_per_image else "bad"
-        yield Finding(percent(found.objects_accepted), "of the objects have an accepted box", detail, tone)
+        yield Finding(
+            percent(found.objects_accepted),
+            "of the objects have an accepted box",
+            detail,
+            tone,
+            "objects accepted",
+        )
     for name, title, each in box_shares(found):
         detail = f"As a mean over images it is {percent(each.by_image)}."
         if name == "coverage":
             sizes = (f"{size} {percent(share)}" for size, share in found.coverage_by_size.items())
             detail += f" By the object's size: {', '.join(sizes)}."
         if each.promise is None:
-            yield Finding(percent(each.pooled), title, f"{detail} No promise was made of this.")
+            yield Finding(percent(each.pooled), title, f"{detail} No promise was made of this.", share=name)
         else:
             promised = _promised(each.promise, as_percent(1 - each.promise.at_most))
-            yield Finding(percent(each.pooled), title, f"{detail} {promised}", _TONES[each.promise.status])
+            yield Finding(
+                percent(each.pooled), title, f"{detail} {promised}", _TONES[each.promise.status], name
+            )
 
 
-def _class_promises(scores: AcceptanceScores | None) -> dict[str, Verdict]:
-    """Those that some examples tested."""
-    named = (
-        {}
-        if scores is None
-        else {
-            **{
-                f"the recall of {name}, with those deferred": each for name, each in scores.min_recall.items()
-            },
-            **{f"the precision of the accepted {name}": each for name, each in scores.min_precision.items()},
-        }
-    )
-    return {name: each for name, each in named.items() if not math.isnan(each.measured)}
+def _class_limits(scores: AcceptanceScores | None) -> list[tuple[str, str, Verdict]]:
+    """Those that some examples tested, in words and by the name of their share."""
+    if scores is None:
+        return []
+    limits = [
+        *(
+            (f"the recall of {name}, with those deferred", f"recall of {name}", each)
+            for name, each in scores.min_recall.items()
+        ),
+        *(
+            (f"the precision of the accepted {name}", f"precision of {name}", each)
+            for name, each in scores.min_precision.items()
+        ),
+    ]
+    return [limit for limit in limits if not math.isnan(limit[2].measured)]
 
 
 def _of_flag(scores: FlagScores) -> Iterator[Finding]:
@@ -133,10 +159,12 @@ def _of_flag(scores: FlagScores) -> Iterator[Finding]:
             "good" if each.caught >= _MOST_CAUGHT else "bad" if each.caught < _FEW_CAUGHT else "neutral"
         )
         detail = f"These {each.examples:,} inputs are unfamiliar, and should be flagged.{accepted}"
-        yield Finding(percent(each.caught), f"of {name} caught", detail, tone)
+        yield Finding(percent(each.caught), f"of {name} caught", detail, tone, f"caught of {name}")
     promised = _promised(scores.promise, f"about {as_percent(scores.promise.at_most)}")
     detail = f"These are test inputs that were flagged as unfamiliar. {promised}"
-    yield Finding(percent(scores.false_alarms), "false alarms", detail, _TONES[scores.promise.status])
+    yield Finding(
+        percent(scores.false_alarms), "false alarms", detail, _TONES[scores.promise.status], "false alarms"
+    )
     if scores.ood_map is not None:
         detail = "It ranks an anomalous pixel above an ordinary one this often. Guessing gives 50%."
         yield Finding(percent(scores.ood_map.auroc), "AUROC of the map of scores", detail)
@@ -150,7 +178,9 @@ def _of_sets(scores: SetScores) -> Iterator[Finding]:
         else f"An interval is {scores.mean_size:.4g} wide"
     )
     detail = f"{size} on average. {_promised(promise, as_percent(1 - promise.at_most))}"
-    yield Finding(percent(1 - promise.measured), f"coverage of the {kind}", detail, _TONES[promise.status])
+    yield Finding(
+        percent(1 - promise.measured), f"coverage of the {kind}", detail, _TONES[promise.status], "coverage"
+    )
     if (worst := scores.worst_class) is None:
         return
     if scores.class_promise is not None:
@@ -167,7 +197,7 @@ def _promises(found: Audit) -> dict[str, Verdict]:
         "the error rate": found.acceptance.promise
         if found.acceptance and found.acceptance.accepted
         else None,
-        **_class_promises(found.acceptance),
+        **{name: promise for name, _, promise in _class_limits(found.acceptance)},
         **box_promises(found.boxes),
         "false alarms": found.flag.promise if found.flag else None,
         "coverage": found.sets.promise if found.sets else None,
