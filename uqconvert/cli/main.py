@@ -26,6 +26,7 @@ _JOBS = {
     "Decide": {
         "calibrate": "Fit any model's decisions: accept or defer, a flag, and sets.",
         "predict": "Print each input's decision, prediction and uncertainty.",
+        "card": "Write a model card from a model and its test results.",
         "export": "Write a model as ONNX or a torch.export program.",
     },
     "Check": {
@@ -39,7 +40,7 @@ _JOBS = {
     },
 }
 _COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
-_FOR_ONE_PROCESS = ("inspect", "export")
+_FOR_ONE_PROCESS = ("inspect", "export", "card")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
