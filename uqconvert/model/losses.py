@@ -29,16 +29,17 @@ class Learner(Requester[S_co]):
         teacher: Tensor | None = None,
         distil: float = 1.0,
         softening: float = 1.0,
+        draws: list[tuple[Tensor, Tensor | None]] | None = None,
     ) -> Tensor:
         """The method's whole training loss on a batch. A share `distil` of it matches `teacher`'s raw outputs,
-        with both sets of logits divided by `softening`."""
+        with both sets of logits divided by `softening`. `draws` gains each draw's raw outputs, with their rows."""
         inputs, task, request = self.inputs(x), self._state.task, self.request(training=True)
         if task.has_likelihood:
             targets, teacher = (beside(inputs, name, each) for name, each in (("y", y), ("teacher", teacher)))
             inputs, (targets, teacher, mask) = self.pieces(inputs).with_targets(
                 targets, teacher, self.mask(inputs)
             )
-            criterion = criterion_for(task.likelihood, targets, teacher, mask, distil, softening)
+            criterion = criterion_for(task.likelihood, targets, teacher, mask, distil, softening, draws)
         elif y is None or teacher is not None:
             raise UQError(f"A {task.name} model learns from targets, and from no teacher.", "Pass y alone.")
         else:
