@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from uqconvert.engine.graph.endings import as_the_source_returns
 from uqconvert.engine.graph.inputs import Inputs, main_output
+from uqconvert.engine.weights import weights_at_rest
 from uqconvert.errors import UQError
 from uqconvert.messages import warn
 from uqconvert.model.mismatch import beside
@@ -129,8 +130,8 @@ class Trainable(Predictor[Any]):
         return LossAndLogits(loss=loss, logits=as_the_source_returns(self.plan.ending, outputs, True))
 
     def _validation_step(self, x: Any, labels: Any) -> LossAndLogits:
-        with self.sampler.lock:
-            outputs, inputs = main_output(self._outputs((x,), {})), self.inputs(x)
+        with self.sampler.lock, weights_at_rest():
+            outputs = main_output(self.pieces(inputs := self.inputs(x)).returned(self._returned))
         likelihood, targets = self._state.task.likelihood, beside(inputs, _LABELS, labels)
         assert targets is not None
         if (mask := self.mask(inputs)) is not None:
