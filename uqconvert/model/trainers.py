@@ -47,17 +47,17 @@ class _NamingInputs:
             return self.forward
         if torch.compiler.is_compiling():
             return MethodType(self.forward, model)
-        named = _with_names(self.forward, type(model.source_network), *model.origin.probe.kwargs)
+        named = _with_names(self.forward, type(model.source_network).forward, *model.origin.probe.kwargs)
         return MethodType(named, model)
 
 
 @lru_cache(maxsize=256)
-def _with_names(forward: Callable[..., Any], network: type[nn.Module], *known: str) -> Callable[..., Any]:
+def _with_names(forward: Callable[..., Any], of_network: Any, *known: str) -> Callable[..., Any]:
     def named(*args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
     own, args, labels, kwargs = inspect.signature(forward).parameters.values()
-    parameters = list(inspect.signature(network.forward).parameters.values())[1:]
+    parameters = list(inspect.signature(of_network).parameters.values())[1:]
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     names += filter(str.isidentifier, known)
     inputs = {name: labels.replace(name=name) for name in (*names, _LABELS)}
