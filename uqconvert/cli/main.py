@@ -26,12 +26,13 @@ _JOBS = {
     "Decide": {
         "calibrate": "Fit any model's decisions: accept or defer, a flag, and sets.",
         "predict": "Print each input's decision, prediction and uncertainty.",
-        "card": "Write a model card from a model and its test results.",
+        "serve": "Answer HTTP requests as predict would, and watch for drift.",
         "export": "Write a model as ONNX or a torch.export program.",
     },
     "Check": {
         "evaluate": "Score a model and its promises on labelled data.",
         "drift": "Test whether new data still looks like the validation data.",
+        "card": "Write a model card from a model and its test results.",
         "rank": "List wrong labels, inputs to label, or unfamiliar inputs.",
     },
     "Choose a method": {
@@ -40,7 +41,7 @@ _JOBS = {
     },
 }
 _COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
-_FOR_ONE_PROCESS = ("inspect", "export", "card")
+_FOR_ONE_PROCESS = ("inspect", "export", "serve", "card")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from uqconvert.data.preprocessing.text import examples_of
 from uqconvert.engine.draws import Draws, joined
 from uqconvert.engine.graph.endings import as_the_source_returns
 from uqconvert.engine.graph.features import FeatureSite
@@ -27,7 +28,7 @@ from uqconvert.model.mismatch import explaining
 from uqconvert.model.source import held_source, like_the_source
 from uqconvert.model.state import Calibration, State
 from uqconvert.model.stateful import S_co
-from uqconvert.tasks.prediction import Prediction, concatenated
+from uqconvert.tasks.prediction import Context, Prediction, concatenated
 
 HOW_TO_FIT = "Call uq.finetune(model, data), or pass --data and --finetune."
 
@@ -125,9 +126,10 @@ class Predictor(Learner[S_co]):
             return concatenated([self.predict(each, samples, seed, precision, **how) for each in parts])
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
             calibration = self.calibration_for(request)
-            return self.answer(
-                self.output(inputs, request, calibration.sites, calibration.pixel_site), calibration
-            )
+            output = self.output(inputs, request, calibration.sites, calibration.pixel_site)
+            texts = (x, examples) if (examples := examples_of(x)) else ()
+            context = Context(calibration.task, self.class_names, self.preprocessing, *texts)
+            return replace(self.answer(output, calibration), _context=context)
 
     def output(
         self,
