@@ -20,7 +20,7 @@ _TEXT_HELP = "A table's text column. Give two for a sentence pair. Default: the 
 _ENCODING_HELP = "The encoding of tables and files of text, such as cp1250. Default: detected."
 _PICKLE_HELP = "Load a pickled module. This runs code from the file."
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted model.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A converted model, or hf-hub:NAME.")]
 Arch = Annotated[
     list[str] | None,
     typer.Option(
@@ -75,7 +75,8 @@ class SourceFlags:
     weights: Literal["auto", "ema", "raw"] = flag("auto", _WEIGHTS_HELP)
     trust_pickle: bool = flag(False, _PICKLE_HELP)
     task: str | None = flag(
-        None, "classification (the default), binary, multilabel, regression, segmentation or tokens."
+        None,
+        "classification (the default), binary, multilabel, regression, segmentation, tokens, span, generation, transcription or detection.",
     )
     target: tuple[str, ...] = flag((), "A table's target column. Repeat it for several.", "COLUMN")
     text: tuple[str, ...] = flag((), _TEXT_HELP, "COLUMN")

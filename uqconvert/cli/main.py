@@ -34,6 +34,7 @@ _JOBS = {
     "Check": {
         "evaluate": "Score a model and its promises on labelled data.",
         "drift": "Test whether new data still looks like the validation data.",
+        "card": "Write a model card from a model and its test results.",
         "rank": "List wrong labels, inputs to label, or unfamiliar inputs.",
     },
     "Choose a method": {
@@ -42,7 +43,7 @@ _JOBS = {
     },
 }
 _COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
-_FOR_ONE_PROCESS = ("inspect", "export", "serve")
+_FOR_ONE_PROCESS = ("inspect", "export", "serve", "card")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
