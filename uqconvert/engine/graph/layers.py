@@ -67,10 +67,11 @@ def is_plain_batch_norm(module: nn.Module) -> bool:
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether the output is linear in `weight`, which is false for standardised weights."""
-    plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_imported("timm.layers", "Linear", "Conv2dSame"))
-    transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-    return any(type(module).forward is cls.forward for cls in (*plain, *transposed)) and (
-        convolving_method(type(module)) in (None, *map(convolving_method, (*plain, *transposed)))
+    plain: tuple[type[nn.Module], ...] = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    plain += _imported("timm.layers", "Linear", "Conv2dSame")
+    plain += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+    return any(type(module).forward is cls.forward for cls in plain) and (
+        convolving_method(type(module)) in (None, *map(convolving_method, plain))
     )
 
 
