@@ -121,14 +121,16 @@ def _figures(
 
 
 class Sets:
-    def __init__(self, data: Path, cache: Path, tune: bool, device: torch.device) -> None:
+    """At most `most` images are scored. Half as many fit the temperature, and each OOD set has a quarter as many."""
+
+    def __init__(self, data: Path, cache: Path, tune: bool, most: int, device: torch.device) -> None:
         val, self.device = class_folders(data / "cifar10/val", 32, cache), device
-        self.fitting = val[::2] if tune else val
-        self.scored = val[1::2] if tune else class_folders(data / "cifar10/test", 32, cache)
+        self.fitting = (val[::2] if tune else val)[: most // 2]
+        self.scored = (val[1::2] if tune else class_folders(data / "cifar10/test", 32, cache))[:most]
         self.others = {}
         for name, folder in OOD_SETS.items():
             pixels = cached(cache / f"{name}-32.pt", lambda at=data / folder: square_pixels(files_in(at), 32))
-            self.others[name] = Normalize(MEAN, STD)(pixels.chunk(2)[not tune] / 255)
+            self.others[name] = Normalize(MEAN, STD)(pixels.chunk(2)[not tune][: most // 4] / 255)
 
     @torch.no_grad()
     def figures(self, draws: Draws) -> dict[str, dict[str, float]]:
@@ -168,6 +170,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--rows", nargs="*", choices=[PEER, *SETTINGS, *TRIED], metavar="ROW")
     parser.add_argument("--images", type=int, help="train on only so many")
+    parser.add_argument("--scored", type=int, default=4000, help="score at most so many")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--device", default="cpu", help="or auto, cuda, mps")
     parser.add_argument("--results", type=Path, default=Path("results"))
@@ -175,8 +178,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     data, cache, device = arguments.data, arguments.results, resolve_device(arguments.device)
-    results = Results(cache / f"abnn-{'val' if arguments.tune else 'test'}.jsonl")
-    sets, train = Sets(data, cache, arguments.tune, device), data / "cifar10/train"
+    results = Results(cache / f"abnn-{'val' if arguments.tune else 'test'}-{arguments.scored}.jsonl")
+    sets, train = Sets(data, cache, arguments.tune, arguments.scored, device), data / "cifar10/train"
     train = some_of(train, arguments.images, cache) if arguments.images else train
     usual = [
         *([PEER] if installed("torch_uncertainty") else []),
