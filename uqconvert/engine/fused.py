@@ -127,6 +127,12 @@ class FusedConv(nn.Module):
         )
         if tracked or x.ndim != 4 or not _has_kernel(x):
             padding, stride, dilation, groups = self.geometry
+            if relu and not tracked and groups == 1 and weights.bias is not None and _has_cudnn(x):
+                how = weights.bias, stride, padding, dilation, groups
+                if residual is None:
+                    return torch.cudnn_convolution_relu(x, weights.weight, *how)
+                if self._fits(residual, x):
+                    return torch.cudnn_convolution_add_relu(x, weights.weight, residual, 1, *how)
             y = F.conv2d(x, weights.weight, weights.bias, stride, padding, dilation, groups)
             return _finish(y, residual, relu)
         arguments = (
@@ -158,6 +164,11 @@ def _finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
     if residual is not None:
         y = y.add_(residual) if residual.shape == y.shape else y + residual
     return y.relu_() if relu else y
+
+
+def _has_cudnn(x: Tensor) -> bool:
+    is_nvidias = x.is_cuda and torch.version.hip is None and torch.backends.cudnn.enabled
+    return is_nvidias and x.ndim == 4 and x.dtype != torch.float64
 
 
 def _has_kernel(x: Tensor) -> bool:
