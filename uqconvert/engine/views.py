@@ -1,7 +1,9 @@
 """Give each draw its own mild view of an image. It costs no extra pass, but flips do not suit every domain."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,11 +12,28 @@ from torch import Tensor
 from uqconvert.engine.draws import Draws
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.sampler import Request, Sampler
-from uqconvert.engine.trunk_cache import active_cache, using
+from uqconvert.engine.trunk_cache import MEMORY_BYTES, TrunkCache, active_cache, using
 from uqconvert.engine.view import VIEWS, View
 from uqconvert.errors import UQError
 
 _FEWEST_VIEWS = 8
+# Enough for the logits of every view. A larger trunk's outputs would soon fill any room.
+_BYTES_FOR_VIEWS = 2**27
+_cache: ContextVar[TrunkCache | None] = ContextVar("cache_of_views", default=None)
+
+
+def cache_of_views() -> TrunkCache | None:
+    return active_cache() and _cache.get()
+
+
+@contextmanager
+def keeping_views() -> Iterator[None]:
+    """Keep the trunk's outputs for changed images too, which come back only where several models share a source."""
+    token = _cache.set(TrunkCache(used_bytes=MEMORY_BYTES - _BYTES_FOR_VIEWS))
+    try:
+        yield
+    finally:
+        _cache.reset(token)
 
 
 def has_views(inputs: Inputs) -> bool:
@@ -55,17 +74,22 @@ class Views:
         return samples or members * math.ceil(_FEWEST_VIEWS / members)
 
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
-        check_views(inputs)
-        images = inputs.tensors()[0]
-        views, indices = request.views or VIEWS, range(self.count(request.samples))
-        for index in request.only if isinstance(request.only, range) else indices:
-            view = views[index % len(views)]
-            # Only the first view is the image as it is.
-            own = replace(request, only=index, features=None if index else request.features)
-            # Only that one is likely to come back.
-            with using(None if index else active_cache()):
-                chunks = list(self.sampler.draws(inputs.map(view.apply), own))
-            yield from (undone(chunk, view, images) for chunk in chunks)
+        return view_by_view(self.sampler.draws, self.count(request.samples), inputs, request)
 
     def sample(self, inputs: Inputs, request: Request) -> Tensor:
         return torch.cat([chunk.sampled() for chunk in self.draws(inputs, request)])
+
+
+def view_by_view(
+    draw: Callable[[Inputs, Request], Iterator[Draws]], count: int, inputs: Inputs, request: Request
+) -> Iterator[Draws]:
+    """What `draw` gives for each of `count` views, or for `request.only` those."""
+    check_views(inputs)
+    images, views = inputs.tensors()[0], request.views or VIEWS
+    for index in request.only if isinstance(request.only, range) else range(count):
+        view = views[index % len(views)]
+        # Only the first view is the image as it is.
+        own = replace(request, only=index, features=None if index else request.features)
+        with using(cache_of_views() if index else active_cache()):
+            chunks = list(draw(inputs.map(view.apply), own))
+        yield from (undone(chunk, view, images) for chunk in chunks)

@@ -1,42 +1,31 @@
 """Two networks whose logits are summed. How far they disagree is the epistemic uncertainty."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from uqconvert.decisions.scores import HEAD, PARTNER
-from uqconvert.engine.draws import Draws, Spread, widened
+from uqconvert.engine.draws import Draws, widened
 from uqconvert.engine.features import Features
 from uqconvert.engine.graph.features import FeatureSite, choose_features
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.rewriting import first_weight
 from uqconvert.engine.graph.survey import survey
 from uqconvert.engine.sampler import Request, Sampler
+from uqconvert.engine.views import Views
 from uqconvert.messages import warn
+from uqconvert.methods.duo.pair import summed, times
+from uqconvert.methods.duo.stages import LaterDrawsAndPartner, LaterPartner
 from uqconvert.methods.shared.derived_inputs import derived
+from uqconvert.model.adaptive import StagedSampler, Stages
 from uqconvert.model.uncertain import UncertainModel
 
 
-@dataclass(frozen=True)
-class _Pair(Spread):
-    """The prediction is the sum itself. The draws around it are the two networks on their own."""
-
-    offsets: Tensor
-
-    def variance(self) -> Tensor:
-        return self.offsets.square().mean(0)
-
-    def deviations(self) -> Tensor:
-        return self.offsets
-
-    def mean_logits(self, logits: Tensor, temperature: float) -> Tensor:
-        return logits / temperature
-
-
-class DuoSampler(Sampler):
+class DuoSampler(StagedSampler):
     """`weights` multiply the two networks' logits in the sum, and `scales` when each stands alone."""
 
     weights: Tensor
@@ -77,31 +66,43 @@ class DuoSampler(Sampler):
     def partner_inputs(self, inputs: Inputs) -> Inputs:
         return derived(inputs, self.first.preprocessing, self.second.preprocessing)
 
+    def source_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
+        """The default draws of a source that has some, or `request.only` those."""
+        with _recording(request, partner=False) as features:
+            own = self.first.request(seed=request.seed, plain=request.plain, features=features)
+            own = replace(own, samples=None, settled_below=None, only=request.only)
+            yield from self.first.unchecked_draws(inputs, own)
+
+    def combined(self, draws: Iterable[Draws]) -> Tensor:
+        """The logits that some of the source's draws give together, under its own calibration."""
+        likelihood = self.first.task.likelihood
+        return widened(likelihood.drop_in(likelihood.combine(draws)))
+
+    def source_logits(self, inputs: Inputs, request: Request) -> Tensor:
+        if request.noise and self.first.has_epistemic:
+            return self.combined(self.source_draws(inputs, replace(request, only=None)))
+        with _recording(request, partner=False) as features:
+            logits = self.first.sampler.centre_and_features(inputs, request.plain, features)
+        return widened(self.first.task.likelihood.tempered(logits))
+
+    def partner_logits(self, inputs: Inputs, request: Request) -> Tensor:
+        with _recording(request, partner=True) as features:
+            own = self.partner_inputs(inputs)
+            return widened(self.second.sampler.centre_and_features(own, request.plain, features))
+
     def both(self, inputs: Inputs, request: Request) -> Tensor:
         """The logits of each, [2, batch, ...]."""
-        wanted = dict(request.features.wanted) if request.features else {}
-        theirs = Features({PARTNER: wanted.pop(PARTNER)}) if PARTNER in wanted else None
-        ours = Features(wanted) if wanted else None
-        first, likelihood = self.first, self.first.task.likelihood
-        if request.noise and first.has_epistemic:
-            own = replace(
-                first.request(seed=request.seed, plain=request.plain, features=ours),
-                samples=None,
-                settled_below=None,
-            )
-            logits = likelihood.drop_in(likelihood.combine(first.unchecked_draws(inputs, own)))
-        else:
-            logits = likelihood.tempered(first.sampler.centre_and_features(inputs, request.plain, ours))
-        others = self.second.sampler.centre_and_features(self.partner_inputs(inputs), request.plain, theirs)
-        for found in (ours, theirs):
-            if request.features is not None and found is not None:
-                request.features.values.update(found.values)
-        return torch.stack([widened(logits), widened(others).reshape(logits.shape)])
+        logits = self.source_logits(inputs, request)
+        return torch.stack([logits, self.partner_logits(inputs, request).reshape(logits.shape)])
 
     def draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
-        both = self.both(inputs, replace(request, features=request.pending_features))
-        total = _times(self.weights, both).sum(0, keepdim=True)
-        yield Draws(total, spread=_Pair(_times(self.scales, both) - total))
+        both = self.both(inputs, request)
+        yield summed(times(self.weights, both).sum(0), times(self.scales, both))
+
+    def stages(self, request: Request, views: bool) -> Stages:
+        if request.skips == "both" and not views:
+            return LaterDrawsAndPartner(self)
+        return LaterPartner(self, Views(self).count(request.samples) if views else None)
 
     def centre(self, inputs: Inputs, plain: bool = True) -> Tensor:
         return self.centre_and_features(inputs, plain, None)
@@ -109,7 +110,7 @@ class DuoSampler(Sampler):
     def centre_and_features(self, inputs: Inputs, plain: bool, features: Features | None) -> Tensor:
         if self.training:  # Only the partner learns, so a trial step is judged by it alone.
             return self.second.sampler.centre(self.partner_inputs(inputs))
-        return _times(
+        return times(
             self.weights, self.both(inputs, Request(plain=plain, noise=False, features=features))
         ).sum(0)
 
@@ -130,8 +131,16 @@ class DuoSampler(Sampler):
         return tuple(replace(site, name=PARTNER) for site in sites if site.name == HEAD)
 
 
-def _times(factors: Tensor, both: Tensor) -> Tensor:
-    return factors.to(both.dtype).view(2, *[1] * (both.ndim - 1)) * both
+@contextmanager
+def _recording(request: Request, partner: bool) -> Iterator[Features | None]:
+    """The features that `request` still wants of one network. Their values go to `request` at the end."""
+    every = request.pending_features
+    wanted = (
+        {name: each for name, each in every.wanted.items() if (name == PARTNER) == partner} if every else {}
+    )
+    yield (own := Features(wanted) if wanted else None)
+    if every is not None and own is not None:
+        every.values.update(own.values)
 
 
 class _PartnerAlone(Sampler):
