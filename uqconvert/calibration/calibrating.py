@@ -9,6 +9,7 @@ import torch
 
 from uqconvert.calibration.checks import warn_if_all_deferred, warn_if_all_the_same, warn_of_absent_classes
 from uqconvert.calibration.detection import Detection, fit_detector
+from uqconvert.calibration.settling import always_made
 from uqconvert.calibration.splitting import (
     has_equal_inputs_with_other_labels,
     independent_examples,
@@ -166,7 +167,10 @@ def fit_decisions(
         if data.labelled:
             model.method.tune(model, tuning)
         sites = ((), None) if rest is None or guarantees.false_alarm is None else detection.sites(model)
-        outputs = Replay(model, tuning, certify_draws(model, tuning, draws), *sites, "Tuning" * progress)
+        request = certify_draws(model, tuning, draws)
+        outputs = Replay(
+            model, tuning, request, always_made(sites[0], request), sites[1], "Tuning" * progress
+        )
         if data.labelled:
             held = fit_temperature_on(outputs)
             if model.task.has_likelihood and not model.deterministic:

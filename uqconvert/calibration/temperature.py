@@ -6,22 +6,20 @@ from typing import NamedTuple
 import torch
 
 from uqconvert.calibration.noise import held_nll, with_chosen_spread
+from uqconvert.calibration.settling import settling, staged
 from uqconvert.data.base import Data
 from uqconvert.engine.draws import Draws, LabelledDraws, joined
 from uqconvert.engine.sampler import Request, Sampler
 from uqconvert.engine.trunk_cache import using
 from uqconvert.engine.view import View, pool_of_views
-from uqconvert.engine.views import Views, are_maps, undone
-from uqconvert.errors import UQError
+from uqconvert.engine.views import Views, are_maps, cache_of_views, undone
 from uqconvert.messages import note
-from uqconvert.model.adaptive import FIRST_DRAWS, single_draws, unsettledness
-from uqconvert.model.loop import Replay, each_batch, inferring, inputs_of, some_of
+from uqconvert.model.loop import Replay, inferring, inputs_of, some_of
 from uqconvert.model.predictor import Predictor
 from uqconvert.model.state import Calibration, CertifiedDraws
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.options import check_range
 
-_EXAMPLES_FOR_SETTLING = 2048
 _EXAMPLES = 512
 _MOST_VIEWS, _FEWEST_SIDE_TO_ZOOM = 9, 16
 
@@ -37,7 +35,7 @@ class DrawSettings(NamedTuple):
         if self.samples is not None:
             check_range("samples", self.samples, at_least=1)
         if self.mean_draws is not None:
-            _check_mean_draws(model, self.mean_draws, self.samples)
+            staged(model, Request(self.samples), self.mean_draws)
 
 
 def certify_draws(
@@ -49,11 +47,11 @@ def certify_draws(
     if model.views:
         request = replace(request, views=views or choose_views(model, val, asked.samples))
     if asked.mean_draws is not None:
-        request = replace(request, settled_below=_settling_threshold(model, val, asked.mean_draws, request))
+        request = settling(model, val, request, asked.mean_draws)
     draws = CertifiedDraws(
         asked.samples, model.precision_of(request), request.views, asked.mean_draws, request.settled_below
     )
-    model.update(calibration=Calibration(model.task, draws))
+    model.update(calibration=Calibration(model.task, replace(draws, skips=request.skips)))
     return request
 
 
@@ -79,40 +77,6 @@ def calibrate_task(
     return fit_temperature_on(Replay(model, val, certify_draws(model, val, DrawSettings(), views), room=0))
 
 
-def _check_mean_draws(model: Predictor[Sampler], mean_draws: float, samples: int | None) -> None:
-    count = model.count(samples)
-    with inferring(model, Request()):
-        first, every = (
-            single_draws(model.unchecked_draws(model.probe_inputs(), Request(samples, only=only)))
-            for only in (range(FIRST_DRAWS), None)
-        )
-    each = len(first) // FIRST_DRAWS
-    alike = each and [chunk.weight for chunk in every] == [chunk.weight for chunk in first[:each]] * count
-    if count <= FIRST_DRAWS or not alike:
-        raise UQError(
-            f"mean_draws needs more than {FIRST_DRAWS} draws that are made one by one and count the same, "
-            f"and this {model.title} model has none to save.",
-            "Leave it out, or use views or a method such as abnn or mc-dropout.",
-        )
-    if not FIRST_DRAWS <= mean_draws < count:
-        raise UQError(
-            f"mean_draws={mean_draws} is out of range.",
-            f"It must be at least {FIRST_DRAWS}, and below the model's {count} draws.",
-        )
-
-
-def _settling_threshold(model: Predictor[Sampler], data: Data, mean_draws: float, request: Request) -> float:
-    """The uncertainty after the first draws that leaves as many inputs unsettled as `mean_draws` pays for."""
-    task, count = model.state.task, model.count(request.samples)
-    first, data = replace(request, only=range(FIRST_DRAWS)), some_of(data, _EXAMPLES_FOR_SETTLING)
-    scores = torch.cat(
-        [*each_batch(model, data, lambda each: unsettledness(task, [*each.draws]).float().cpu(), first)]
-    )
-    share = (mean_draws - FIRST_DRAWS) / (count - FIRST_DRAWS)
-    note(f"The least settled {share:.0%} of inputs get {count} draws, and the others {FIRST_DRAWS}.")
-    return scores.quantile(1 - share).item()
-
-
 def choose_views(model: Predictor[Sampler], val: Data, samples: int | None) -> tuple[View, ...]:
     """Choose greedily by validation NLL (Molchanov et al., 2020). Each is tried with noise off, so it costs one pass."""
     task, probe = model.state.task, model.probe_inputs()
@@ -122,7 +86,7 @@ def choose_views(model: Predictor[Sampler], val: Data, samples: int | None) -> t
     batches, seen = [], 0
     for inputs, targets in inputs_of(model, some_of(val, _EXAMPLES)):
         assert targets is not None
-        with inferring(model, Request()), using(None):
+        with inferring(model, Request()), using(cache_of_views()):
             outputs = ((view, model.sampler.centre(inputs.map(view.apply), plain=False)) for view in pool)
             draws = (undone(Draws(each[None]), view, inputs.tensors()[0]) for view, each in outputs)
             batches.append(task.subsample(draws, targets))

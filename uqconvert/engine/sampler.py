@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from uqconvert.errors import UQError
 from uqconvert.options import check_range
 
 _PARAMETERS_FOR_ONE_SEED, _MOST_SEEDS, _MOST_DRAWS = 2**16, 64, 64
+Skips = Literal["draws", "partner", "both"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Request:
     # From a calibration: the views that it chose, and the uncertainty up to which an input gets no more draws.
     views: tuple[View, ...] | None = None
     settled_below: float | None = None
+    # What such an input goes without: the later draws, a duo's partner, or both.
+    skips: Skips = "draws"
     # The reduced precision to compute in. None is the weights' own.
     precision: torch.dtype | None = None
 

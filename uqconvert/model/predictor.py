@@ -28,7 +28,7 @@ from uqconvert.engine.weights import weights_at_rest
 from uqconvert.errors import UQError
 from uqconvert.hardware import computing_in, moved, resolve_precision
 from uqconvert.messages import warn
-from uqconvert.model.adaptive import draws_as_needed
+from uqconvert.model.adaptive import LaterDraws, StagedSampler, Stages, draws_as_needed
 from uqconvert.model.deciding import Output, features_for, usable_rows
 from uqconvert.model.mismatch import beside, explaining, noted, on_device
 from uqconvert.model.source import held_source, like_the_source
@@ -180,7 +180,9 @@ class Predictor(Stateful[S_co]):
             **choices,
         )
         settles = fitted.settled_below is not None and self.count(samples) == self.count(fitted.samples)
-        return replace(request, settled_below=fitted.settled_below) if settles else request
+        return (
+            replace(request, settled_below=fitted.settled_below, skips=fitted.skips) if settles else request
+        )
 
     def precision_of(self, request: Request) -> Any:
         """The name of the precision that `request` computes in here, under any autocast of the caller's."""
@@ -408,19 +410,23 @@ class Predictor(Stateful[S_co]):
             # It stays a tensor until the end, so that the host never waits for an accelerator in between.
             differ = differs(chunk, first) if differ is None else differ | differs(chunk, first)
             yield chunk
-        if not differ:
+        # Without its partner, a duo may well have no spread.
+        if request.skips == "draws" and not differ:
             self.require_spread()
 
     def unchecked_draws(self, inputs: Inputs, request: Request, exporting: bool = False) -> Iterator[Draws]:
         if request.settled_below is None:
             yield from self._masked_draws(inputs, request)
         else:
-            count = self.count(request.samples)
-            yield from draws_as_needed(
-                self._masked_draws, inputs, request, count, self._state.task, exporting
-            )
+            yield from draws_as_needed(self.stages(request), inputs, request, self._state.task, exporting)
         if request.pending_features:
             self.sampler.centre_and_features(inputs, request.plain, request.features)
+
+    def stages(self, request: Request) -> Stages:
+        """The work that every input gets under `mean_draws`, and the work that a settled one skips."""
+        if request.skips != "draws" and isinstance(self.sampler, StagedSampler):
+            return self.sampler.stages(request, self.views)
+        return LaterDraws(self._masked_draws, self.count(request.samples))
 
     def _masked_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         mask = self.mask(inputs)

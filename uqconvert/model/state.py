@@ -20,6 +20,7 @@ from uqconvert.decisions.policy import Policy, under
 from uqconvert.decisions.seen import SeenExamples
 from uqconvert.engine.graph.features import FeatureSite
 from uqconvert.engine.probe import Probe
+from uqconvert.engine.sampler import Skips
 from uqconvert.engine.view import View
 from uqconvert.tasks import Task, task_class
 
@@ -89,6 +90,7 @@ class CertifiedDraws:
     settled_below: float | None = None
     # Why they can no longer be made, if they cannot.
     lost_by: str | None = None
+    skips: Skips = "draws"
 
 
 @dataclass(frozen=True)
