@@ -22,6 +22,7 @@ from uqconvert.cli.loading import (
     load_sources,
     note_preprocessing,
     outputs_model,
+    without_group_column,
 )
 from uqconvert.cli.output import print_table
 from uqconvert.cli.processes import is_first_process
@@ -31,7 +32,6 @@ from uqconvert.errors import UQError, printable
 from uqconvert.files.saving import manifest_at, save
 from uqconvert.hardware import resolve_device
 from uqconvert.messages import note
-from uqconvert.model.groups import FOLDER, ROWS
 from uqconvert.model.state import Calibration, CertifiedDraws
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.report.decision_tables import trade_table
@@ -150,7 +150,7 @@ def calibrate(
         check_output(output, [])
         before = _promised(model, output)
     else:
-        source_flags = _without_input(source_flags, val, groups)
+        source_flags = without_group_column(source_flags, val, groups)
         model, output = _source(file, arch, source_flags, options, val, output)
         model.to(resolve_device(device))
         before = _promised(model, output)
@@ -237,12 +237,6 @@ def _class_shares(flag: str, given: list[str] | None) -> dict[str, float] | None
         raise UQError(
             f"{flag} takes a class and a share.", f"Write {flag} defect=0.98, or for a detector {flag} 0.9."
         ) from error
-
-
-def _without_input(flags: SourceFlags, val: Path, groups: str | None) -> SourceFlags:
-    """The column of the groups is none of a table model's inputs."""
-    is_column = groups not in (None, ROWS, FOLDER, *flags.text) and val.is_file()
-    return replace(flags, ignore=(*flags.ignore, groups)) if groups and is_column else flags
 
 
 def _promised(model: UncertainModel, output: Path) -> Calibration | None:

@@ -26,6 +26,7 @@ from uqconvert.errors import UQError
 from uqconvert.files.saving import check_replaceable, load, manifest_at
 from uqconvert.hardware import resolve_device
 from uqconvert.messages import note
+from uqconvert.model.groups import FOLDER, ROWS
 from uqconvert.model.opening import learn_schema
 from uqconvert.model.outputs import refuse_outputs
 from uqconvert.model.uncertain import UncertainModel
@@ -116,6 +117,12 @@ def takes_text(net: nn.Module, flags: SourceFlags) -> bool:
     if isinstance(net, UncertainModel):
         return isinstance(net.preprocessing, TextPreprocessing)
     return reads_text(net) or bool(flags.tokenizer or flags.text)
+
+
+def without_group_column(flags: SourceFlags, table: Path, groups: str | None) -> SourceFlags:
+    """The column of the groups is none of a table model's inputs."""
+    is_column = groups not in (None, ROWS, FOLDER, *flags.text) and table.is_file()
+    return replace(flags, ignore=(*flags.ignore, groups)) if groups and is_column else flags
 
 
 def conversion_settings(flags: SourceFlags, net: nn.Module, table: Path | None = None) -> dict[str, Any]:
