@@ -14,6 +14,7 @@ from uqconvert.cli.loading import (
     conversion_settings,
     load_sources,
     named_sets,
+    without_group_column,
 )
 from uqconvert.cli.output import print_result
 from uqconvert.cli.processes import is_first_process
@@ -41,6 +42,13 @@ def compare(
     ] = None,
     partner: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The partner for duo. Default: its own choice.")
+    ] = None,
+    groups: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN|folder|rows",
+            help="Which examples of --val belong together. Default: exact copies.",
+        ),
     ] = None,
     views: Annotated[bool, typer.Option(help="Also try flipped and shifted views of images.")] = True,
     finetune: Annotated[
@@ -75,13 +83,14 @@ def compare(
         max_cost=max_cost,
         methods=method or comparing.ORDER,
         partner=partner,
+        groups=groups,
         views=views,
         epochs=finetune,
         augment=augment_setting(augment),
         target=source_flags.target,
         seed=seed,
         device=device,
-        **conversion_settings(source_flags, source.net, data),
+        **conversion_settings(without_group_column(source_flags, val, groups), source.net, data),
         **options,
     )
     if not is_first_process():

@@ -14,6 +14,7 @@ from uqconvert import distributed
 from uqconvert.conversion.converting import convert
 from uqconvert.data.base import Augment
 from uqconvert.engine.trunk_cache import keeping_trunks
+from uqconvert.engine.views import keeping_views
 from uqconvert.errors import FallbackError, UQError, brief
 from uqconvert.evaluation.contest import Comparison, Contest
 from uqconvert.evaluation.screening import Screen
@@ -47,6 +48,7 @@ ORDER = (
 
 
 @keeping_trunks()
+@keeping_views()
 def compare(
     net: nn.Module,
     train: Any,
@@ -64,6 +66,7 @@ def compare(
     device: str | torch.device = "auto",
     progress: bool = True,
     partner: str | nn.Module | None = None,
+    groups: Any = None,
     **conversion: Any,
 ) -> Comparison:
     """Try the `methods` on `net`, and return their scores as a dict whose `.model` is the winner.
@@ -74,6 +77,7 @@ def compare(
 
     - No method starts or trains after `budget` seconds. One that costs more than `max_cost` passes of the source cannot win.
     - With `views`, the best image model, or each that you name, is also tried with them. `partner` is the duo's.
+    - `groups` is as for `calibrate`. Each group stays in one half of `val`, and is one piece of evidence.
     - With `num_classes`, the source is a linear probe on `net`, and `lora-ensemble` is the one method tried by default.
     - `epochs`, `augment`, `target`, `seed`, `device` and `progress` go to `finetune`, and `conversion` to `convert`.
 
@@ -87,7 +91,7 @@ def compare(
         [method_class(name) for name in methods if name != "source"],
     )
     source = convert(net, "source", seed=seed, **conversion).to(resolve_device(device))
-    contest = Contest.open(source, train, val, ood or {}, target, views, max_cost or math.inf)
+    contest = Contest.open(source, train, val, ood or {}, target, groups, views, max_cost or math.inf)
     if source.fitted.untrained_head:
         contest.fit_probe(progress)
         classes = [method_class("lora-ensemble")] if methods is ORDER else classes

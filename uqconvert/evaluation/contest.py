@@ -18,13 +18,15 @@ from uqconvert.engine.view import View
 from uqconvert.engine.views import has_views
 from uqconvert.engine.weights import unique_tensors
 from uqconvert.errors import UQError
+from uqconvert.evaluation.halves import halves_of
 from uqconvert.evaluation.results import Ranking
 from uqconvert.evaluation.scored import score
 from uqconvert.evaluation.verdicts import Entry, verdict_on, winner_among
 from uqconvert.messages import note
+from uqconvert.model.groups import Groups, columns_named
 from uqconvert.model.loop import inputs_of, some_of
 from uqconvert.model.opening import Columns, learn_schema, open_unlabelled, require_labels
-from uqconvert.model.overlap import remember, seen_by, without_seen
+from uqconvert.model.overlap import remember, seen_by
 from uqconvert.model.predictor import Predictor
 from uqconvert.model.state import CHOSEN_ON
 from uqconvert.model.uncertain import UncertainModel
@@ -49,6 +51,7 @@ class Contest:
     train: Data | None
     calibration: Data
     selection: Data
+    groups: Groups | None
     ood: Mapping[str, Data]
     views: bool
     max_cost: float
@@ -65,12 +68,14 @@ class Contest:
         val: Any,
         ood: Mapping[str, Any],
         target: Columns,
+        groups: Any,
         views: bool,
         max_cost: float,
     ) -> "Contest":
-        data = None if train is None else learn_schema(source, train, target=target)
-        val = require_labels(learn_schema(source, val, "val", target), "Comparing")
-        halves = without_seen(val, seen_by(source, trained_on=data)).hold_out(0.5, seed=0)
+        ids = columns_named(groups)
+        data = None if train is None else learn_schema(source, train, "train", target, ids)
+        val = require_labels(learn_schema(source, val, "val", target, ids), "Comparing")
+        halves = halves_of(val, groups, seen_by(source, trained_on=data))
         if data is not None:
             remember(source, data)
         others = {name: open_unlabelled(source, each, name) for name, each in ood.items()}
@@ -115,7 +120,7 @@ class Contest:
         self._add(name, form, self.entries[model.title].row.named["fine_tune_seconds"])
 
     def _add(self, name: str, model: Predictor[Sampler], seconds: float = 0.0, can_win: bool = True) -> None:
-        scored, cost = score(model, self.selection, self.ood), self._cost(model)
+        scored, cost = score(model, self.selection, self.ood, groups=self.groups), self._cost(model)
         size = sum(tensor.nbytes for tensor in unique_tensors(model).values())
         row = scored.metrics(
             name=name, views=model.views, fine_tune_seconds=seconds, cost=cost, megabytes=size / 1e6
