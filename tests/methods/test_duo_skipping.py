@@ -97,7 +97,8 @@ def test_other_tasks(task, outputs):
     y = torch.bernoulli(net(1, outputs)(x).sigmoid(), generator=generator(0)).detach()
     model = uq.calibrate(duo("a source with views", outputs, task=task), (x, y), mean_draws=5)
     p, whole = model.predict(x), with_rule(model, settled_below=None).predict(x)
-    assert 0.3 < (unsettled := p.draws == 9).float().mean() < 0.6
+    unsettled = p.draws == 9
+    assert 0.3 < unsettled.float().mean() < 0.6
     assert_close(p.probs[unsettled], whole.probs[unsettled])
 
 
@@ -123,7 +124,8 @@ def test_the_guarantees_hold_under_the_rule():
 def test_an_unfamiliar_input_is_flagged_though_the_source_is_sure():
     model = uq.calibrate(duo("plain"), data(800, 1), mean_draws=1.3)
     p = model.predict(data(1, 5)[0].abs() * 4 + 9 * batch(SHAPE, 300, 2) * (torch.arange(6) < 2))
-    assert (settled := p.draws == 1).sum() > 100 and p.is_ood[settled].float().mean() > 0.8
+    settled = p.draws == 1
+    assert settled.sum() > 100 and p.is_ood[settled].float().mean() > 0.8
 
 
 def test_an_export_keeps_the_rule(tmp_path):

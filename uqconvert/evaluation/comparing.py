@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,12 +22,13 @@ from uqconvert.hardware import resolve_device
 from uqconvert.messages import note
 from uqconvert.methods import method_class
 from uqconvert.model.opening import Columns
+from uqconvert.model.uncertain import UncertainModel
 from uqconvert.options import check_range
 
 # Those that bring new information come first. Then the quickest to fit, so that a small budget still gives an answer.
-_FAVOURITES = ("duo", "lora-ensemble")
 ORDER = (
-    *_FAVOURITES,
+    "duo",
+    "lora-ensemble",
     "mc-dropout",
     "laplace",
     "mcbn",
@@ -98,7 +99,8 @@ def compare(
     contest.add_baselines()
     settings: dict[str, Any] = {"epochs": epochs, "augment": augment, "seed": seed, "progress": progress}
     settings |= {"target": target, "device": source.device}
-    screen = Screen(contest.source, contest.train, contest.calibration) if methods is ORDER else None
+    baseline = contest.entries[contest.baseline]
+    screen = Screen(source, contest.train, contest.calibration, baseline) if methods is ORDER else None
     for cls in classes:
         try:
             if (left := distributed.agreed(deadline - time.monotonic())) <= 0:
@@ -106,14 +108,7 @@ def compare(
             note(f"Trying {cls.name}.")
             options: dict[str, Any] = conversion | ({"partner": partner} if cls.name == "duo" else {})
             fresh = partial(convert, net, cls.name, seed=seed, **options)
-            if screen is not None and cls.name not in _FAVOURITES:
-                screen.check(
-                    fresh, contest.leader(), contest.entries[contest.baseline], budget=left, **settings
-                )
-            model = contest.add_method(fresh().to(source.device), budget=left, **settings)
-            if screen is None:
-                contest.add_views(model)
-            del model
+            _try(contest, screen, cls.name, fresh, settings | {"budget": left})
         except FallbackError:
             raise
         except Exception as error:  # One method's failure must not cost the user all the others.
@@ -126,3 +121,17 @@ def compare(
     if screen is not None and in_time and (best := contest.best()) is not None and best.model is not None:
         contest.add_views(best.model)
     return contest.result()
+
+
+def _try(
+    contest: Contest,
+    screen: Screen | None,
+    name: str,
+    fresh: Callable[[], UncertainModel],
+    settings: dict[str, Any],
+) -> None:
+    """Without a `screen`, the method is tried in full, and with views too."""
+    model = fresh() if screen is None else screen.checked(name, fresh, contest.leader(), **settings)
+    contest.add_method(model.to(contest.source.device), **settings)
+    if screen is None:
+        contest.add_views(model)

@@ -103,13 +103,12 @@ class Contest:
         self._add(self.baseline, self.source)
         self.add_views(self.source)
 
-    def add_method(self, model: UncertainModel, **settings: Any) -> UncertainModel:
+    def add_method(self, model: UncertainModel, **settings: Any) -> None:
         started = time.monotonic()
         fit(model, self.train, self.calibration, **settings)
         self._add(model.title, model, time.monotonic() - started)
         if (partner := model.partner_model()) is not None:
             self._add(partner.title, partner)
-        return model
 
     def add_views(self, model: UncertainModel) -> None:
         if not self.views or not model.task.has_likelihood:
