@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from uqconvert.data.preprocessing import Preprocessing
-from uqconvert.data.preprocessing.text import IDS, TextPreprocessing
+from uqconvert.data.preprocessing.text import IDS, TextPreprocessing, examples_of
 from uqconvert.data.preprocessing.windows import Windows
 from uqconvert.data.tensors import only_input
 from uqconvert.decisions.policy import Policy
@@ -36,7 +36,7 @@ from uqconvert.model.state import Calibration, Origin, State
 from uqconvert.model.stateful import S_co, Stateful
 from uqconvert.model.windowing import in_windows, joined_output, parts_of
 from uqconvert.tasks.likelihood import criterion_for, mean_loss
-from uqconvert.tasks.prediction import Prediction, concatenated
+from uqconvert.tasks.prediction import Context, Prediction, concatenated
 
 HOW_TO_FIT = "Call uq.finetune(model, data), or pass --data and --finetune."
 # The models whose noise this thread has switched off.
@@ -299,9 +299,10 @@ class Predictor(Stateful[S_co]):
             return concatenated([self.predict(each, samples, seed, precision, **how) for each in parts])
         with self._predicting(x, samples, seed, precision, per_input, fast) as (inputs, request):
             calibration = self.calibration_for(request)
-            return self.answer(
-                self.output(inputs, request, calibration.sites, calibration.pixel_site), calibration
-            )
+            output = self.output(inputs, request, calibration.sites, calibration.pixel_site)
+            texts = (x, examples) if (examples := examples_of(x)) else ()
+            context = Context(calibration.task, self.class_names, self.preprocessing, *texts)
+            return replace(self.answer(output, calibration), _context=context)
 
     def output(
         self,
