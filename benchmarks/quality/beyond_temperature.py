@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -29,12 +30,16 @@ from benchmarks.harness.timing import median_seconds
 from uqconvert.checkpoints.sources import load_source
 from uqconvert.engine.trunk_cache import keeping_trunks, using
 from uqconvert.extend import Data
-from uqconvert.model.loop import inputs_of, measure
-from uqconvert.model.opening import open_for
+from uqconvert.model.loop import inputs_of, measure, some_of
+from uqconvert.model.opening import open_for, open_unlabelled
+from uqconvert.tasks.prediction import concatenated
 from uqconvert.training.probing import linear_probe
 
 Rows = Iterator[tuple[str, dict[str, float]]]
 NO_BOUNDS: dict[str, Any] = {"coverage": None, "false_alarm": None}
+TIMED_BATCHES, UNFAMILIAR_IMAGES = 12, 1000
+# Two views for every input, and six more and the partner for a third of them.
+DUO_DRAWS = 4.3
 
 
 @dataclass
@@ -51,7 +56,9 @@ class Trial:
     def open(self, model: uq.UncertainModel, val: Path, *tests: Path) -> None:
         self.val, rest = open_for(model, val).hold_out(0.5, self.seed)
         self.tests = [rest] if self.tune else [open_for(model, each) for each in tests]
-        self.x, self.net = next(iter(rest.batches(32)))[0], model.sampler.feature_net()
+        # Under `mean_draws` the cost depends on the inputs, so they are a random sample.
+        self.timed = [x for x, _ in islice(rest.batches(32, shuffle=True), TIMED_BATCHES)]
+        self.net = model.sampler.feature_net()
 
     def calibrated(self, model: uq.UncertainModel, **settings: Any) -> uq.UncertainModel:
         return uq.calibrate(model, self.val, **NO_BOUNDS, **settings)
@@ -63,11 +70,13 @@ class Trial:
 
     def row(self, model: Any, seconds: float = 0.0) -> dict[str, float]:
         first, *shifted = (measure(model, each)[0].summary() for each in self.tests)
-        plain = (lambda: self.net(**self.x)) if isinstance(self.x, dict) else (lambda: self.net(self.x))
+        batches = self.timed if model.request().settled_below is not None else self.timed[:1]
+        work = {
+            "source": lambda: [self.net(**x) if isinstance(x, dict) else self.net(x) for x in batches],
+            "own": lambda: [model.predict(x) for x in batches],
+        }
         with using(None):
-            times = median_seconds(
-                {"source": plain, "own": lambda: model.predict(self.x)}, 2, time.process_time
-            )
+            times = median_seconds(work, 2, time.process_time)
         found = {"accuracy": first["accuracy"], "nll": first["nll"], "cost": times["own"] / times["source"]}
         return found | {"seconds": seconds} | ({"shifted": shifted[0]["nll"]} if shifted else {})
 
@@ -97,8 +106,23 @@ def resnet20(trial: Trial) -> Rows:
     yield "source + views, `mean_draws=3`", trial.row(trial.calibrated(source.with_views(True), mean_draws=3))
     duo = uq.convert(viewed, "duo", **{"partner": imagenet.RESNET18, "seed": trial.seed} | trial.options)
     seconds = trial.trained(duo, folder / "train", 2)
-    yield "`duo` of source + views, `--finetune 2`", trial.row(trial.calibrated(duo), seconds)
-    yield "its partner alone", trial.row(duo.partner_model(), seconds)
+    full, fewer = (trial.row(trial.calibrated(duo, mean_draws=mean), seconds) for mean in (None, DUO_DRAWS))
+    partner = trial.row(duo.partner_model(), seconds)
+    flags = caught(duo, trial.val, folder / "ood-cifar100")
+    yield "`duo` of source + views, `--finetune 2`", full | flags[0]
+    yield f"the same, `mean_draws={DUO_DRAWS}`", fewer | flags[1]
+    yield "its partner alone", partner
+
+
+def caught(duo: uq.UncertainModel, val: Data, folder: Path) -> list[dict[str, float]]:
+    """The share of unfamiliar images that is flagged, without and with `mean_draws`, and of those that it settles."""
+    images, found = some_of(open_unlabelled(duo, folder), UNFAMILIAR_IMAGES), []
+    for mean in (None, DUO_DRAWS):
+        uq.calibrate(duo, val, coverage=None, mean_draws=mean)
+        found.append(concatenated([duo.predict(x) for x, _ in images.batches(64)]))
+    settled = found[1].draws < DUO_DRAWS
+    flags = (each.is_ood.float() for each in found)
+    return [{"caught": each.mean().item(), "settled": each[settled].mean().item()} for each in flags]
 
 
 def pacs_duo(trial: Trial) -> Rows:
@@ -180,6 +204,8 @@ COLUMNS = {
     "accuracy": ("Accuracy", "{:.1%}"),
     "nll": ("NLL", "{:.3f}"),
     "shifted": ("NLL on `test-photo`", "{:.3f}"),
+    "caught": ("CIFAR-100 caught", "{:.0%}"),
+    "settled": ("Of its settled images", "{:.0%}"),
     "cost": ("Cost", "{:.1f}"),
     "seconds": ("Fit (s)", "{:.0f}"),
 }

@@ -41,7 +41,7 @@ def test_beyond_temperature(benchmark, data, sources):
 
 def test_beyond_temperature_with_views(benchmark, data):
     (table,) = benchmark("beyond-temperature", data, "--seeds", 1, "--parts", "resnet20")
-    assert len(table) == 6 and all(row["Accuracy"].number > 60 for row in list(table)[:5])
+    assert len(table) == 7 and all(row["Accuracy"].number > 60 for row in list(table)[:6])
 
 
 def test_camvid(benchmark, data, smaller):

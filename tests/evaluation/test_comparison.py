@@ -2,6 +2,7 @@ import csv
 import gc
 import json
 import weakref
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from networks import TinyResNet, batch, filled, mlp
 
 import uqconvert as uq
 from uqconvert.decisions.results import Audit
+from uqconvert.engine.trunk_cache import SplitTrunk
 from uqconvert.evaluation.comparing import ORDER
 from uqconvert.evaluation.scored import Scored
+from uqconvert.evaluation.screening import Screen
 from uqconvert.evaluation.verdicts import Entry, winner_among
 from uqconvert.methods import METHODS
 from uqconvert.tasks.regression.scorer import RegressionMeasures
@@ -208,6 +211,57 @@ def test_hopeless_methods_are_dropped_and_the_partner_is_shown():
     assert "partner alone" in [row["name"] for row in result["rows"]]
     dropped = {name for name, cause in result["failed"].items() if "short trial" in cause}
     assert len(dropped) >= 10 and "sgmcmc" in dropped
+
+
+@pytest.mark.parametrize("has_learnt", [True, False])
+def test_a_family_is_spared_its_trials_only_where_the_source_has_learnt_the_data(has_learnt, monkeypatch):
+    def data(size, seed):
+        """The source is half right, and the partner knows the rest."""
+        x = 3 * batch((6,), size, seed)
+        return x, (NET(x) / NET(x).std() + x[:, :4] / 4).argmax(1)
+
+    x, y = data(300, 1)
+    logits = NET(x).detach()
+    sure = logits.softmax(1).amax(1).argsort(descending=True)[:64]
+    train = (x[sure], logits[sure].argmax(1)) if has_learnt else (x, y)
+    partner, tried = torch.nn.Linear(6, 4), []
+    partner.load_state_dict({"weight": torch.eye(4, 6), "bias": torch.zeros(4)})
+    # The trial of abnn goes badly wrong, so it speaks for no other method.
+    gains = {"abnn": -9.0}
+    monkeypatch.setattr(Screen, "_gain", lambda _, m, **__: tried.append(m.title) or gains.get(m.title, 0))
+    result = uq.compare(NET, train, data(400, 2), partner=partner, progress=False)
+    assert result["winner"] == "duo" and "same way as mc-dropout" in result["failed"]["moments"]
+    assert ("lora-ensemble" in result["failed"]) == has_learnt
+    if has_learnt:
+        assert [name for name in tried if name != "mcbn"] == [
+            "lora-ensemble",
+            "mc-dropout",
+            "laplace",
+            "abnn",
+            "tradi",
+        ]
+        assert "same way as lora-ensemble and tradi" in result["failed"]["swag"]
+    else:
+        assert {"tradi", "swag", "ensemble"} <= set(tried)
+
+
+def test_the_source_meets_each_view_of_an_image_once(monkeypatch):
+    net, x, rows = filled(TinyResNet()), batch((3, 16, 16), 40), []
+    val, call = (x, net(x).argmax(1)), SplitTrunk.__call__
+
+    def counting(trunk, tensors, cache):
+        def stem(images):
+            rows.append(len(images))
+            return trunk.stem(images)
+
+        return call(replace(trunk, stem=stem), tensors, cache)
+
+    monkeypatch.setattr("uqconvert.engine.trunk_cache._FEWEST_ACTIVATIONS", 1)
+    monkeypatch.setattr(SplitTrunk, "__call__", counting)
+    settings = {"methods": ["duo"], "partner": filled(TinyResNet(), 5), "example_input": x, "progress": False}
+    uq.compare(net, None, val, **settings)
+    # The source has the pool of 20 views in one half and 8 in the other. The partner has 8 in both.
+    assert 20 * (20 + 8) + 40 * 8 <= sum(rows) <= 20 * (21 + 8) + 40 * 8 + 20
 
 
 @pytest.mark.usefixtures("all_resamples")

@@ -34,10 +34,10 @@ class _Family(NamedTuple):
     trials: int = 1
 
 
-_DROPOUT, _LAST_LAYER = _Family(("mc-dropout", "moments")), _Family(("laplace", "hmc"))
+_DROPOUT = _Family(("mc-dropout", "moments"))
 _RETRAINING = _Family(
     (
-        *("lora-ensemble", "abnn", "tradi", "vi", "swag", "sgmcmc"),
+        *("lora-ensemble", "abnn", "tradi", "vi", "swag", "sgmcmc", "hmc"),
         *("batch-ensemble", "snapshot", "lp-bnn", "packed", "ensemble", "mimo"),
     ),
     trials=2,
@@ -57,8 +57,8 @@ class Screen:
         self, name: str, fresh: Callable[[], UncertainModel], leader: Entry, **settings: Any
     ) -> UncertainModel:
         """A `fresh` model of the method `name`. It raises if that cannot catch the `leader`."""
-        lead = self.baseline.nll - leader.nll
-        is_far = self.train is not None and lead > _LATER_GAIN * self._scale and leader.beats(self.baseline)
+        lead, allowance = self.baseline.nll - leader.nll, _LATER_GAIN * self._scale
+        is_far = self.train is not None and lead > allowance and leader.beats(self.baseline)
         # A short trial would not show what there is to learn from all the data.
         if is_far and (name != "lora-ensemble" or self._has_learnt_train):
             if failed := self._failed_in_its_place(name):
@@ -66,8 +66,10 @@ class Screen:
                     f"It gains in the same way as {' and '.join(failed)}, which a short trial showed cannot catch {leader.name}."
                 )
             gain = self._gain(fresh().to(self.source.device), **settings)
-            if gain + _LATER_GAIN * self._scale < lead:
-                self.is_hopeless[name] = True
+            if gain + allowance < lead:
+                # A trial that went badly wrong says nothing of the method's family.
+                if gain > -allowance:
+                    self.is_hopeless[name] = True
                 raise UQError(
                     f"A short trial gained {gain:+.3f} in NLL, and cannot catch the {lead:.3f} of {leader.name}."
                 )
@@ -75,7 +77,7 @@ class Screen:
         return model
 
     def _failed_in_its_place(self, name: str) -> list[str]:
-        for family in (_DROPOUT, _LAST_LAYER, _RETRAINING):
+        for family in (_DROPOUT, _RETRAINING):
             tried = [each for each in family.names if each in self.is_hopeless]
             if name in family.names and len(tried) >= family.trials and all(map(self.is_hopeless.get, tried)):
                 return tried if family is not _RETRAINING or self._has_learnt_train else []
