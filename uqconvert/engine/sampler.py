@@ -19,6 +19,7 @@ from uqconvert.engine.network import Network
 from uqconvert.engine.noise import Draw, Variation
 from uqconvert.engine.runner import DrawPlan, Runner
 from uqconvert.engine.view import View
+from uqconvert.engine.weights import listed_modules
 from uqconvert.errors import UQError
 from uqconvert.options import check_range
 
@@ -91,7 +92,9 @@ class Sampler(nn.Module, ABC):
     def serving(self, request: Request) -> Iterator[None]:
         """A network reads its mode from its own modules, so they hold the request's mode, and other threads wait."""
         with self.lock:
-            training = [] if request.training else [module for module in self.modules() if module.training]
+            training = (
+                [] if request.training else [module for module in listed_modules(self) if module.training]
+            )
             for module in training:
                 if module.training:  # Its parent's call has usually reached it.
                     module.train(False)
@@ -157,6 +160,11 @@ class Sampler(nn.Module, ABC):
 
     def drop_programs(self) -> None:
         """Forget what was compiled for weights that are gone, so that their memory is freed."""
+
+    def copied_tensors(self) -> list[Tensor]:
+        """The tensors of which its programs keep copies, in some form, between calls."""
+        runners = (each.runner for each in self.modules() if isinstance(each, NetworkSampler))
+        return [tensor for runner in runners for tensor in runner.copied()]
 
     def is_fitted(self) -> bool:
         """False while a method has not seen the data that it needs."""
