@@ -122,7 +122,8 @@ def test_the_guarantees_hold_under_the_rule():
 
 
 def test_an_unfamiliar_input_is_flagged_though_the_source_is_sure():
-    model = uq.calibrate(duo("plain"), data(800, 1), mean_draws=1.3)
+    with pytest.warns(uq.UQWarning, match="cannot read the partner's features"):
+        model = uq.calibrate(duo("plain"), data(800, 1), mean_draws=1.3)
     p = model.predict(data(1, 5)[0].abs() * 4 + 9 * batch(SHAPE, 300, 2) * (torch.arange(6) < 2))
     settled = p.draws == 1
     assert settled.sum() > 100 and p.is_ood[settled].float().mean() > 0.8

@@ -9,7 +9,7 @@ from uqconvert.decisions.scores import PARTNER, rounding_of
 from uqconvert.engine.graph.features import FeatureSite
 from uqconvert.engine.sampler import Request, Sampler
 from uqconvert.errors import UQError
-from uqconvert.messages import note
+from uqconvert.messages import note, warn
 from uqconvert.model.adaptive import FIRST_DRAWS, LaterDraws, StagedSampler, unsettledness
 from uqconvert.model.loop import inferring, inputs_of, some_of
 from uqconvert.model.predictor import Predictor
@@ -63,4 +63,10 @@ def settling(model: Predictor[Sampler], data: Data, request: Request, mean_draws
 
 def always_made(sites: tuple[FeatureSite, ...], request: Request) -> tuple[FeatureSite, ...]:
     """The features that every input has under `request`."""
-    return tuple(site for site in sites if site.name != PARTNER or request.skips == "draws")
+    kept = tuple(site for site in sites if site.name != PARTNER or request.skips == "draws")
+    if kept != sites:
+        warn(
+            "Under mean_draws the OOD detector cannot read the partner's features, so it catches about as many unfamiliar "
+            "inputs as with the source alone. Leave out mean_draws where that matters most."
+        )
+    return kept
