@@ -38,8 +38,8 @@ from uqconvert.training.probing import linear_probe
 Rows = Iterator[tuple[str, dict[str, float]]]
 NO_BOUNDS: dict[str, Any] = {"coverage": None, "false_alarm": None}
 TIMED_BATCHES, UNFAMILIAR_IMAGES = 12, 1000
-# Two views for every input, and six more and the partner for a third of them.
-DUO_DRAWS = 4.3
+# Two views for every input, and six more and the partner for a quarter of them.
+DUO_DRAWS = 3.75
 
 
 @dataclass

@@ -107,7 +107,7 @@ def compare(
                 raise UQError("The time budget ran out before it started.")
             note(f"Trying {cls.name}.")
             options: dict[str, Any] = conversion | ({"partner": partner} if cls.name == "duo" else {})
-            fresh = partial(convert, net, cls.name, seed=seed, **options)
+            fresh = partial(_fresh, net, cls.name, seed=seed, **options)
             _try(contest, screen, cls.name, fresh, settings | {"budget": left})
         except FallbackError:
             raise
@@ -115,8 +115,7 @@ def compare(
             contest.failures[cls.name] = (
                 error.cause if isinstance(error, UQError) else f"{type(error).__name__}: {brief(error)}"
             )
-        # Graphs hold reference cycles, so the losers would otherwise stay in memory.
-        gc.collect()
+    gc.collect()
     in_time = distributed.agreed(time.monotonic() < deadline)
     if screen is not None and in_time and (best := contest.best()) is not None and best.model is not None:
         contest.add_views(best.model)
@@ -135,3 +134,9 @@ def _try(
     contest.add_method(model.to(contest.source.device), **settings)
     if screen is None:
         contest.add_views(model)
+
+
+def _fresh(net: nn.Module, method: str, **options: Any) -> UncertainModel:
+    # Graphs hold reference cycles, so the losers would otherwise stay in memory.
+    gc.collect()
+    return convert(net, method, **options)
