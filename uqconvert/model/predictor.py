@@ -21,7 +21,7 @@ from uqconvert.engine.weights import weights_at_rest
 from uqconvert.errors import UQError
 from uqconvert.hardware import computing_in
 from uqconvert.messages import warn
-from uqconvert.model.adaptive import draws_as_needed
+from uqconvert.model.adaptive import LaterDraws, StagedSampler, Stages, draws_as_needed
 from uqconvert.model.deciding import Output, features_for, usable_rows
 from uqconvert.model.losses import Learner
 from uqconvert.model.mismatch import explaining
@@ -216,7 +216,8 @@ class Predictor(Learner[S_co]):
             )
             return
         self.require_fitted()
-        if self.deterministic:
+        # Without its partner, a duo may well have no spread.
+        if self.deterministic or request.skips != "draws":
             yield from self.unchecked_draws(inputs, request)
             return
         first, differ = None, None
@@ -232,12 +233,15 @@ class Predictor(Learner[S_co]):
         if request.settled_below is None:
             yield from self._masked_draws(inputs, request)
         else:
-            count = self.count(request.samples)
-            yield from draws_as_needed(
-                self._masked_draws, inputs, request, count, self._state.task, exporting
-            )
+            yield from draws_as_needed(self.stages(request), inputs, request, self._state.task, exporting)
         if request.pending_features:
             self.sampler.centre_and_features(inputs, request.plain, request.features)
+
+    def stages(self, request: Request) -> Stages:
+        """The work that every input gets under `mean_draws`, and the work that a settled one skips."""
+        if request.skips != "draws" and isinstance(self.sampler, StagedSampler):
+            return self.sampler.stages(request, self.views)
+        return LaterDraws(self._masked_draws, self.count(request.samples))
 
     def _masked_draws(self, inputs: Inputs, request: Request) -> Iterator[Draws]:
         mask = self.mask(inputs)

@@ -150,7 +150,9 @@ class Requester(Stateful[S_co]):
             **choices,
         )
         settles = fitted.settled_below is not None and self.count(samples) == self.count(fitted.samples)
-        return replace(request, settled_below=fitted.settled_below) if settles else request
+        return (
+            replace(request, settled_below=fitted.settled_below, skips=fitted.skips) if settles else request
+        )
 
     def precision_of(self, request: Request) -> Any:
         """The name of the precision that `request` computes in here, under any autocast of the caller's."""
