@@ -228,6 +228,10 @@ class NetworkSampler(Sampler):
             self._runner = Runner(self, self.net, list(self.variations))  # type: ignore[arg-type]
         return self._runner
 
+    @runner.setter
+    def runner(self, runner: Runner) -> None:
+        self._runner = runner
+
     def count(self, samples: int | None) -> int:
         if self.default_samples is None:
             return self.members
