@@ -1,6 +1,6 @@
 """`calibrate`: fit the amount of noise, the temperature and the rules for decisions on validation data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -133,10 +133,12 @@ def fit_decisions(
     device: str | torch.device | None = None,
     progress: bool = False,
     measured: bool = False,
+    tune: Callable[[UncertainModel, Data], None] | None = None,
 ) -> tuple[Data, list[Measures]]:
     """Do what `calibrate` does, and return the validation examples that were used.
 
     With `measured`, it also returns their metrics without and with the calibration, which take no further pass.
+    `tune` gets the tuning split in place of the method.
     """
     detection.check(guarantees.false_alarm)
     with transaction(model, "calibrated", changes_weights=lambda: not model.deterministic):
@@ -164,7 +166,7 @@ def fit_decisions(
         data = data if guarantees.tolerance is None else with_every_target(data)
         tuning, rest = split(data, guarantees)
         if data.labelled:
-            model.method.tune(model, tuning)
+            (tune or model.method.tune)(model, tuning)
         sites = ((), None) if rest is None or guarantees.false_alarm is None else detection.sites(model)
         outputs = Replay(model, tuning, certify_draws(model, tuning, draws), *sites, "Tuning" * progress)
         if data.labelled:
