@@ -35,6 +35,7 @@ BENCHMARKS = {
     "calibration-cost": ("speed", "The passes and peak memory of uqconvert calibrate on BERT-base"),
     "decoding": ("speed", "Images a second, with threads and without"),
     "fewer-draws": ("speed", "What mean_draws saves, and what it loses"),
+    "int8": ("speed", "int8 exports beside float32 and torch-uncertainty"),
     "memory": ("speed", "Peak memory against the number of draws and of images"),
     "operators": ("speed", "The operators, copies and waits of one call"),
     "overhead": ("speed", "One call and one predict command beside the bare network"),
