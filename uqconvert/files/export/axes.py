@@ -13,6 +13,9 @@ from uqconvert.errors import UQError
 # torch.export takes a size of 0 or 1 for fixed, and would tie one of 2 to the batch.
 _SHORTEST = 4
 _STRIDE = 32
+# The capture uses a batch of two, and the check these.
+_CHECKED_BATCHES = (1, 3)
+BATCH = "batch"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,16 @@ class OpenAxes:
     example: Inputs
     names: list[dict[int, str]]
     others: list[Inputs] = field(default_factory=list)
+
+    def checked_on(self) -> list[Inputs]:
+        return [*map(self.example.resized, _CHECKED_BATCHES), *self.others]
+
+    def takes(self, inputs: Inputs) -> bool:
+        def fixed_sizes(each: Inputs) -> list[list[int | None]]:
+            pairs = zip(each.tensors(), self.names, strict=False)
+            return [[None if at in own else size for at, size in enumerate(t.shape)] for t, own in pairs]
+
+        return len(inputs.tensors()) == len(self.names) and fixed_sizes(inputs) == fixed_sizes(self.example)
 
     def describe(self) -> str:
         shapes = (
@@ -72,10 +85,19 @@ def with_open_size(example: Inputs, run: Callable[[Inputs], object]) -> OpenAxes
     return _opened(example, lambda t: {2: "height", 3: "width"} if t.ndim == 4 else {}, others)
 
 
+def open_where_they_differ(example: Inputs, others: list[Inputs]) -> OpenAxes:
+    names = batch_only(example).names
+    for other in others:
+        for number, pair in enumerate(zip(example.tensors(), other.tensors(), strict=True)):
+            sizes = enumerate(zip(*(tensor.shape for tensor in pair), strict=True))
+            names[number] = {at: f"size{number}_{at}" for at, (a, b) in sizes if a != b} | names[number]
+    return OpenAxes(example, names)
+
+
 def _opened(example: Inputs, more: Callable[[Tensor], dict[int, str]], others: list[Inputs]) -> OpenAxes:
     batched = (example.batch_size,)
     return OpenAxes(
-        example, [{0: "batch"} | more(t) if t.shape[:1] == batched else {} for t in example.tensors()], others
+        example, [{0: BATCH} | more(t) if t.shape[:1] == batched else {} for t in example.tensors()], others
     )
 
 

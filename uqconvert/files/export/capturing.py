@@ -2,7 +2,10 @@
 
 import copy
 import hashlib
-from collections.abc import Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.sampler import NetworkSampler, Request
+from uqconvert.errors import UQError, brief
 from uqconvert.files.export.axes import OpenAxes
 from uqconvert.model.state import Calibration
 from uqconvert.model.uncertain import UncertainModel
@@ -49,39 +53,40 @@ def portable_copy(model: UncertainModel) -> UncertainModel:
 
 
 class _Exported(nn.Module):
-    def __init__(
-        self, model: UncertainModel, example: Inputs, request: Request, names: Sequence[str]
-    ) -> None:
+    def __init__(self, compute: Callable[[Inputs], dict[str, Tensor]], example: Inputs) -> None:
         super().__init__()
-        calibration = model.calibration if set(names) - set(model.task.exported) else None
-        # Not a child, or the export would replace its weights by tensors without values.
-        self.held = (model, calibration or Calibration(model.task), example, request, names)
-
-    def predict(self, example: Inputs) -> dict[str, Tensor]:
-        model, calibration, _, request, names = self.held
-        output = model.output(model.inputs(example), request, calibration.sites, exporting=True)
-        return named_outputs(output.decided(calibration), names)
+        # The model is not a child, or the export would replace its weights by tensors without values.
+        self.held = (compute, example)
 
     def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
-        given = iter(tensors)
+        (compute, example), given = self.held, iter(tensors)
         with FixedConstants():
-            return self.predict(self.held[2].map(lambda _: next(given)))
+            return compute(example.map(lambda _: next(given)))
 
 
-@torch.no_grad()
 def captured(
     model: UncertainModel, axes: OpenAxes, request: Request, names: Sequence[str]
 ) -> ExportedProgram:
     """`model` is a portable copy."""
-    example = axes.example
-    exported, tensors = (
-        _Exported(model, example, request, names),
-        tuple(tensor.clone() for tensor in example.tensors()),
-    )
-    # Programs are built on real values.
-    exported.predict(example)
+    decides = set(names) - set(model.task.exported)
+    calibration = (model.calibration if decides else None) or Calibration(model.task)
+
+    def predict(example: Inputs) -> dict[str, Tensor]:
+        output = model.output(model.inputs(example), request, calibration.sites, exporting=True)
+        return named_outputs(output.decided(calibration), names)
+
+    return captured_function(predict, axes)
+
+
+@torch.no_grad()
+def captured_function(compute: Callable[[Inputs], dict[str, Tensor]], axes: OpenAxes) -> ExportedProgram:
+    tensors = tuple(tensor.clone() for tensor in axes.example.tensors())
     dynamic = tuple(dict.fromkeys(each, Dim.DYNAMIC) or None for each in axes.names)
-    program = torch.export.export(exported, tensors, dynamic_shapes=(dynamic,), strict=False)
+    with explaining():
+        # Programs are built on real values.
+        compute(axes.example)
+        exported = _Exported(compute, axes.example)
+        program = torch.export.export(exported, tensors, dynamic_shapes=(dynamic,), strict=False)
     program.example_inputs = None
     return program
 
@@ -134,3 +139,23 @@ def _is_outer_product(func: Any, args: Any) -> bool:
     with without_torch_function():
         size = torch.broadcast_shapes(*(each.shape for each in args)).numel()
         return size >= _LEAST_GROWTH * sum(each.numel() for each in args)
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    """The exporters log and warn about their own workings, which tell a user nothing."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (UQError, OSError):
+        raise
+    except Exception as error:  # The network is the user's code, and each exporter has its own errors.
+        raise UQError(
+            f"The network cannot be exported: {brief(error.__cause__ or error)}.",
+            "The network must not branch on values or on the batch size. "
+            "Write x.size(0) for len(x), and give squeeze its axis.",
+        ) from error
+    finally:
+        logging.disable(before)

@@ -1,10 +1,7 @@
 """Write a captured program, once it has given the model's own predictions in its runtime."""
 
 import json
-import logging
-import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,23 +17,19 @@ from uqconvert.atomic import check_writable, replacing
 from uqconvert.decisions.policy import Policy
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.rewriting import first_weight
-from uqconvert.errors import UQError, brief
+from uqconvert.errors import UQError
 from uqconvert.files.export.axes import OpenAxes, batch_only, with_open_length, with_open_size
-from uqconvert.files.export.capturing import DECISIONS, captured, named_outputs, portable_copy
+from uqconvert.files.export.capturing import DECISIONS, captured, explaining, named_outputs, portable_copy
+from uqconvert.files.export.checking import Runtime, check
+from uqconvert.files.export.int8.refitting import Int8Report, Validation, quantise, uncalibrated
 from uqconvert.messages import note, warn
 from uqconvert.model.mismatch import on_device
+from uqconvert.model.opening import Columns
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.options import require_extra
 from uqconvert.version import __version__
 
-Runtime = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 METADATA_KEY = "uqconvert"
-_LARGEST_ONNX_BYTES = 2**31 - 2**26
-# The capture uses a batch of two, and the check these.
-_CHECKED_BATCHES = (1, 3)
-_TOLERANCE = 2e-3
-# A whitened distance magnifies the rounding of its features.
-_SCORE_GAIN = 10
 _SIZE_REMEDY = "Leave out dynamic_size. Noise for each element has one size; noise='channel' fits any."
 _LENGTH_REMEDY = "If the model has noise for each token, as older files do, convert it again."
 
@@ -49,7 +42,14 @@ def export(
     seed: int = 0,
     decisions: bool = False,
     dynamic_size: bool = False,
-) -> None:
+    *,
+    int8: bool = False,
+    val: Any = None,
+    train: Any = None,
+    groups: Any = None,
+    target: Columns = (),
+    progress: bool = False,
+) -> Int8Report | None:
     """Write `model` as ONNX or a torch.export program, as `path` ends in .onnx or .pt2, whole or not at all.
 
     It gives what `model.predict` does with these `samples` and this `seed`, for any batch size, any length of text and,
@@ -57,10 +57,54 @@ def export(
     example that the model was converted with. `decisions` adds the outputs `ood_score`, `is_ood`, `accepted` and
     `prediction_set`, where `calibrate` has fitted them. They need the calibration's own draws, which are the default.
 
+    `int8` quantises an ONNX graph, and calibrates it on the labelled data `val` for all that `model` promises. `train`,
+    `groups`, `target` and `progress` are then as for `calibrate`. It returns the scores and the speed before and after,
+    and writes nothing if the graph is clearly worse. `model` stays as it is.
+
         uq.export(model, "model.onnx", decisions=True)
     """
     path = Path(path)
     check_destination(path)
+    check_int8(path, int8, seed, val, train, groups, target)
+    _require_exportable(model, int8)
+    model = portable_copy(model)
+    if not int8:
+        _drop_uncertified(model, samples, seed, decisions)
+    example = on_device(model.probe_inputs() if example_input is None else example_input, first_weight(model))
+    if not example.batch_size:
+        raise UQError("example_input is an empty batch.", "Pass at least one input.")
+    example = example.map(Tensor.detach).resized(2)
+    if int8:
+        if decisions and not model.policy.decides:
+            raise _no_decisions()
+        run = partial(uncalibrated(model).predict, samples=samples)
+        axes = with_open_size(example, run) if dynamic_size else with_open_length(example, run)
+        axes, data = axes or batch_only(example), Validation(val, train, groups, target, progress)
+        quantised = quantise(model, axes, samples, data)
+        names = _output_names(model, example, None, seed, decisions)
+        with _writing(model, path, names, None, seed, axes, "int8") as runtime:
+            return quantised.checked(runtime, names)
+    names, run = (
+        _output_names(model, example, samples, seed, decisions),
+        partial(model.predict, samples=samples, seed=seed),
+    )
+    write = partial(_write, model, path, names, samples, seed)
+    if (axes := with_open_size(example, run) if dynamic_size else with_open_length(example, run)) is None:
+        write(batch_only(example))
+        return None
+    try:
+        write(axes)
+    except UQError as error:
+        if dynamic_size:
+            raise UQError(f"The image size cannot be left open. {error.cause}", _SIZE_REMEDY) from error
+        write(fixed := batch_only(example))
+        warn(
+            f"The export takes only inputs of {fixed.describe()}, since the length could not be left open. {error.cause} {_LENGTH_REMEDY}"
+        )
+    return None
+
+
+def _require_exportable(model: UncertainModel, int8: bool) -> None:
     if not isinstance(model, UncertainModel):
         raise UQError("Only a converted model can be exported.", "Pass what uq.convert or uq.load returns.")
     if model.origin.probe.whole:
@@ -73,39 +117,32 @@ def export(
             f"A {model.task.name} model like this one does not export, since it is not one fixed graph.",
             "Serve it with uq.load and predict.",
         )
+    if int8 and not model.task.has_likelihood:
+        raise UQError(
+            f"A {model.task.name} model cannot be quantised, since it runs its network in a way of its own.",
+            "Leave out int8 (--int8).",
+        )
     model.require_spread()
-    model = portable_copy(model)
-    _drop_uncertified(model, samples, seed, decisions)
-    example = on_device(model.probe_inputs() if example_input is None else example_input, first_weight(model))
-    if not example.batch_size:
-        raise UQError("example_input is an empty batch.", "Pass at least one input.")
-    example = example.map(Tensor.detach).resized(2)
+
+
+def _output_names(
+    model: UncertainModel, example: Inputs, samples: int | None, seed: int, decisions: bool
+) -> list[str]:
     decided = (DECISIONS + model.task.exported_decisions) * decisions
     expected = named_outputs(model.predict(example, samples, seed), model.task.exported + decided)
     if decisions and not (model.policy.decides and expected.keys() & decided):
-        raise UQError(
-            "This model has no decisions to export.",
-            "Calibrate it first, with uq.calibrate or `uqconvert calibrate`.",
-        )
+        raise _no_decisions()
     if decisions:
         model.policy.warn_if_it_holds_examples()
     note(f"Exporting {', '.join(expected)}.")
-    write, run = (
-        partial(_write, model, path, list(expected), samples, seed),
-        partial(model.predict, samples=samples, seed=seed),
+    return list(expected)
+
+
+def _no_decisions() -> UQError:
+    return UQError(
+        "This model has no decisions to export.",
+        "Calibrate it first, with uq.calibrate or `uqconvert calibrate`.",
     )
-    if (axes := with_open_size(example, run) if dynamic_size else with_open_length(example, run)) is None:
-        write(batch_only(example))
-        return
-    try:
-        write(axes)
-    except UQError as error:
-        if dynamic_size:
-            raise UQError(f"The image size cannot be left open. {error.cause}", _SIZE_REMEDY) from error
-        write(fixed := batch_only(example))
-        warn(
-            f"The export takes only inputs of {fixed.describe()}, since the length could not be left open. {error.cause} {_LENGTH_REMEDY}"
-        )
 
 
 def _drop_uncertified(portable: UncertainModel, samples: int | None, seed: int, decisions: bool) -> None:
@@ -127,19 +164,50 @@ def _drop_uncertified(portable: UncertainModel, samples: int | None, seed: int, 
 def _write(
     model: UncertainModel, path: Path, names: list[str], samples: int | None, seed: int, axes: OpenAxes
 ) -> None:
-    with _explaining():
-        program = captured(model, axes, model.request(samples, seed), names)
-    metadata = json.dumps(_metadata(model, samples, seed))
+    with _writing(model, path, names, samples, seed, axes, "float32") as runtime:
+        for inputs in axes.checked_on():
+            with explaining():
+                outputs = runtime(inputs.tensors())
+            check(outputs, named_outputs(model.predict(inputs, samples, seed), names))
+
+
+@contextmanager
+def _writing(
+    model: UncertainModel,
+    path: Path,
+    names: list[str],
+    samples: int | None,
+    seed: int,
+    axes: OpenAxes,
+    precision: str,
+) -> Iterator[Runtime]:
+    """Yield the new file in its runtime. It takes the place of `path` if the block raises nothing."""
+    program = captured(model, axes, model.request(samples, seed), names)
+    metadata = json.dumps(_metadata(model, samples, seed) | {"precision": precision})
     with replacing(path) as temporary:
         if path.suffix.lower() == ".onnx":
-            runtime = _write_onnx(program, temporary, axes, names, metadata)
+            yield _write_onnx(model, program, temporary, axes, names, metadata)
         else:
-            runtime = _write_program(program, temporary, metadata)
-        for inputs in (*map(axes.example.resized, _CHECKED_BATCHES), *axes.others):
-            with _explaining():
-                outputs = runtime(inputs.tensors())
-            _check(outputs, named_outputs(model.predict(inputs, samples, seed), names))
+            yield _write_program(program, temporary, metadata)
     note(f"The export takes inputs of {axes.describe()}.")
+
+
+def check_int8(path: Path, int8: bool, seed: int, val: Any, train: Any, groups: Any, target: Columns) -> None:
+    if not int8:
+        if target or any(each is not None for each in (val, train, groups)):
+            raise UQError(
+                "val, train, groups and target are for an int8 export.",
+                "Add int8=True (--int8), or leave them out.",
+            )
+    elif val is None:
+        raise UQError(
+            "An int8 export needs labelled data, to calibrate the quantised graph and to score it.",
+            "Pass val (--val).",
+        )
+    elif path.suffix.lower() != ".onnx":
+        raise UQError("An int8 export is for onnxruntime.", "Name a file that ends in .onnx.")
+    elif seed:
+        raise UQError("An int8 export is calibrated, and a calibration is for seed 0.", "Leave out the seed.")
 
 
 def check_destination(path: Path) -> None:
@@ -180,112 +248,26 @@ def _write_program(program: ExportedProgram, path: Path, metadata: str) -> Runti
 
 
 def _write_onnx(
-    program: ExportedProgram, path: Path, axes: OpenAxes, outputs: list[str], metadata: str
+    model: UncertainModel,
+    program: ExportedProgram,
+    path: Path,
+    axes: OpenAxes,
+    names: list[str],
+    metadata: str,
 ) -> Runtime:
     import onnx_ir
-    import onnxruntime
 
-    size = sum(tensor.nbytes for tensor in program.constants.values() if isinstance(tensor, Tensor))
-    if size > _LARGEST_ONNX_BYTES:
-        raise UQError(
-            f"The draws hold {size / 1e9:.1f} GB of weights, and an ONNX file at most 2 GB.",
-            "Use fewer samples, convert a smaller part, or export to .pt2.",
-        )
-    names = _input_names(axes.example)
-    with _explaining():
-        # The optimiser would fold each draw's norms into its own copy of the shared weights.
-        result = torch.onnx.export(program, optimize=False, verbose=False)
-    assert result is not None
-    _name_ends(result.model.graph, names, outputs)
-    _name_axes(result.model.graph, axes)
-    for node in onnx_ir.traversal.RecursiveGraphIterator(result.model.graph):
-        # They hold stack traces, with this machine's paths.
-        node.metadata_props.clear()
-    result.model.graph.metadata_props.clear()
-    result.model.metadata_props[METADATA_KEY] = metadata
-    onnx_ir.save(result.model, path, format="protobuf")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    with _explaining():
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda tensors: list(
-        map(
-            torch.from_numpy,
-            session.run(outputs, {n: t.numpy() for n, t in zip(names, tensors, strict=True)}),
-        )
-    )
+    from uqconvert.files.export.editing import forget_open_sizes
+    from uqconvert.files.export.int8.network import insert_int8_networks
+    from uqconvert.files.export.skipping import skip_settled_rows
+    from uqconvert.files.export.translating import Session, translated
 
-
-def _name_ends(graph: Any, inputs: list[str], outputs: list[str]) -> None:
-    """The exporter names values after their ops, so one of them may already be called `mean`."""
-    for value in (value for node in graph for value in node.outputs):
-        if value.name in (*inputs, *outputs):
-            value.name = f"{value.name}_value"
-    for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
-        value.name = name
-
-
-def _name_axes(graph: Any, axes: OpenAxes) -> None:
-    """The exporter calls them s0 and so on, also within sizes such as 2*s0."""
-    import onnx_ir
-
-    ends = zip(graph.inputs, axes.names, strict=True)
-    names = {str(value.shape[axis]): name for value, own in ends for axis, name in own.items()}
-
-    def renamed(size: Any) -> Any:
-        is_fixed = isinstance(size, int) or size.value is None
-        return size if is_fixed else re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
-
-    nodes = onnx_ir.traversal.RecursiveGraphIterator(graph)
-    for value in (*graph.inputs, *(value for node in nodes for value in node.outputs)):
-        if value.shape is not None:
-            value.shape = onnx_ir.Shape([*map(renamed, value.shape)])
-
-
-def _input_names(example: Inputs) -> list[str]:
-    keywords = [name for name, value in example.kwargs.items() if isinstance(value, Tensor)]
-    count = len(example.tensors())
-    if len(keywords) == count:
-        return keywords
-    return ["input"] if count == 1 else [f"input_{number}" for number in range(count)]
-
-
-def _check(outputs: Sequence[Tensor], expected: Mapping[str, Tensor]) -> None:
-    for actual, (name, wanted) in zip(outputs, expected.items(), strict=True):
-        if actual.shape != wanted.shape or not _agrees(name, actual, wanted):
-            raise UQError(
-                f"The export gives another '{name}' than the model does, so it was not written.",
-                "Pass a real batch as example_input, and check that forward does not depend on the batch size.",
-            )
-
-
-def _agrees(name: str, actual: Tensor, wanted: Tensor) -> bool:
-    if not wanted.is_floating_point():
-        # Among a map's many values, a few lie on the bound.
-        return bool((actual != wanted).sum() <= _TOLERANCE * wanted.numel())
-    margin = _TOLERANCE * wanted.nan_to_num(0, 0, 0).abs().max().item() + (
-        0 if name in ("mean", "variance") else 2e-5
-    )
-    return torch.allclose(
-        actual, wanted, rtol=0, atol=_SCORE_GAIN * margin if name == "ood_score" else margin
-    )
-
-
-@contextmanager
-def _explaining() -> Iterator[None]:
-    """The exporters log and warn about their own workings, which tell a user nothing."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (UQError, OSError):
-        raise
-    except Exception as error:  # The network is the user's code, and each exporter has its own errors.
-        raise UQError(
-            f"The network cannot be exported: {brief(error.__cause__ or error)}.",
-            "The network must not branch on values or on the batch size. "
-            "Write x.size(0) for len(x), and give squeeze its axis.",
-        ) from error
-    finally:
-        logging.disable(before)
+    graph = translated(program, axes, names)
+    is_int8 = insert_int8_networks(graph, model)
+    if model.calibration is not None and model.calibration.draws.settled_below is not None:
+        skip_settled_rows(graph)
+    if is_int8:
+        forget_open_sizes(graph.graph)
+    graph.metadata_props[METADATA_KEY] = metadata
+    onnx_ir.save(graph, path, format="protobuf")
+    return Session(path)

@@ -1,0 +1,264 @@
+"""Quantise a model's copy within a calibration, so that every guarantee is fitted on what the int8 graph gives."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from uqconvert.calibration.calibrating import fit_decisions, stored_settings
+from uqconvert.calibration.detection import Detection
+from uqconvert.calibration.temperature import DrawSettings
+from uqconvert.data.base import Data
+from uqconvert.data.tensors import only_input
+from uqconvert.decisions.guarantees import Guarantees, Unkept
+from uqconvert.engine.graph.inputs import Inputs
+from uqconvert.engine.graph.rewriting import first_weight
+from uqconvert.errors import UQError
+from uqconvert.files.export.axes import OpenAxes, open_where_they_differ
+from uqconvert.files.export.capturing import explaining, named_outputs
+from uqconvert.files.export.checking import Runtime, check_rounded
+from uqconvert.messages import note, warn
+from uqconvert.model.groups import columns_named
+from uqconvert.model.loop import inferring, measure, some_of
+from uqconvert.model.mismatch import on_device
+from uqconvert.model.opening import Columns, learn_schema, require_labels
+from uqconvert.model.uncertain import UncertainModel
+from uqconvert.model.windowing import in_windows
+from uqconvert.tasks.measures import Measures, by_example, rise
+from uqconvert.training.guard import unguarded
+
+# Each draw has ranges of its own, which are measured in float32.
+_RANGE_EXAMPLES, _RANGE_EXAMPLES_FOR_DRAWS, _RANGE_BATCH = 32, 16, 4
+# Ranges and means of fewer would be unreliable, and would show too much of each.
+_FEWEST_EXAMPLES = 8
+# Clearly worse is by this many standard errors (95%, one-sided), and by more than a tolerance.
+_ERRORS, _ACCURACY_TOLERANCE, _NLL_SHARE, _NLL_TOLERANCE = 1.645, 0.01, 0.1, 0.02
+_TIMED_BATCHES, _TIMED_SECONDS = 2, 0.1
+_IN_FLOAT32 = "Leave out int8 (--int8)."
+
+
+class Validation(NamedTuple):
+    """These arguments of `calibrate`."""
+
+    val: Any
+    train: Any
+    groups: Any
+    target: Columns
+    progress: bool
+
+
+@dataclass(frozen=True)
+class Int8Report:
+    """The metrics of the model and of the file on the validation `examples`, each with its `inputs_per_second`.
+
+    `guarantees` has those of the file, in a sentence each.
+    """
+
+    float32: dict[str, float]
+    int8: dict[str, float]
+    examples: int
+    guarantees: list[str]
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """`model` runs int8 graphs, and `original` is as it was before. `batches` are some of the validation inputs."""
+
+    model: UncertainModel
+    original: UncertainModel
+    axes: OpenAxes
+    batches: list[Inputs]
+    measures: tuple[Measures, Measures]
+
+    def checked(self, runtime: Runtime, names: Sequence[str]) -> Int8Report:
+        """The report on the file that `runtime` runs. It raises unless that gives what was calibrated."""
+        unrounded = copy.copy(self.original)
+        unrounded.update(calibration=self.model.calibration)
+        for inputs in (*self.axes.checked_on(), self.batches[0]):
+            with explaining():
+                outputs = runtime(inputs.tensors())
+            expected = named_outputs(self.model.predict(inputs), names)
+            check_rounded(outputs, expected, lambda x=inputs: named_outputs(unrounded.predict(x), names))  # type: ignore[misc]
+        batches = self.batches[:_TIMED_BATCHES]
+        before = _speed(partial(self.original.predict, precision="float32"), batches)
+        if (after := _speed(lambda inputs: runtime(inputs.tensors()), batches)) < before:
+            warn("On this machine the int8 graph is slower than the model in float32.")
+        float32, int8 = (
+            each.summary() | {"inputs_per_second": speed}
+            for each, speed in zip(self.measures, (before, after), strict=True)
+        )
+        promised = self.model.policy.describe(self.model.class_names, self.model.task.error_unit)
+        return Int8Report(float32, int8, self.measures[1].examples, promised)
+
+
+def uncalibrated(model: UncertainModel) -> UncertainModel:
+    other = copy.copy(model)
+    other.update(calibration=None)
+    return other
+
+
+def quantise(model: UncertainModel, axes: OpenAxes, samples: int | None, given: Validation) -> Quantised:
+    """Make the portable copy `model` run int8 graphs, and calibrate it again. It raises if that is clearly worse."""
+    from uqconvert.files.export.int8.network import give_int8_runners
+
+    guarantees, detection, draws, groups = _as_calibrated(model, samples, given)
+    plain = uncalibrated(model)
+    if not (runners := give_int8_runners(model, partial(plain.predict, axes.example, draws.samples))):
+        raise UQError(
+            f"A {model.title} model cannot be quantised, since its layers carry more than one value each.",
+            _IN_FLOAT32,
+        )
+    if guarantees.false_alarm is not None:
+        with inferring(plain, request := replace(plain.request(), noise=False)):
+            plain.output(plain.inputs(axes.example), request, *detection.sites(plain)).kept()
+    shapes = [_inputs_met(model, runners, [model.inputs(each)]) for each in (axes.example, *axes.others)]
+    model.takes_windows = True
+    val = require_labels(
+        learn_schema(model, given.val, "val", given.target, columns_named(groups)), "An int8 export"
+    )
+    original, batches = copy.deepcopy(model), list[Inputs]()
+
+    def set_ranges(_: UncertainModel, tuning: Data) -> None:
+        """On the tuning split, so that no example that shapes the graph also sets a bound."""
+        has_draws = model.sampler.count(draws.samples) > 1
+        batches.extend(
+            _some_batches(model, tuning, axes, _RANGE_EXAMPLES_FOR_DRAWS if has_draws else _RANGE_EXAMPLES)
+        )
+        note(f"Quantising, with ranges from {sum(each.batch_size for each in batches)} validation examples.")
+        met = _inputs_met(model, runners, [*map(model.inputs, batches)])
+        for number, runner in enumerate(runners):
+            example, *others = (each[number][0] for each in shapes)
+            runner.quantise(open_where_they_differ(example, others), met[number])
+        if not any(each.has_integers for each in runners):
+            raise UQError(
+                "This network has no layer to quantise, since its head and a table's first layer stay in float32.",
+                _IN_FLOAT32,
+            )
+
+    try:
+        with unguarded():
+            data, (_, calibrated) = fit_decisions(
+                model,
+                val,
+                guarantees,
+                detection,
+                draws,
+                groups=groups,
+                progress=given.progress,
+                measured=True,
+                tune=set_ranges,
+            )
+    except Unkept as error:
+        raise UQError(
+            f"Nothing was written, since the int8 graph cannot keep the model's promises on this data. {error.cause}",
+            error.remedy,
+        ) from error
+    model.takes_windows = False
+    task = original.task if original.calibration else model.task
+    (before,) = measure(
+        original,
+        data,
+        [task],
+        original.request(draws.samples, precision="float32"),
+        "Scoring float32" * given.progress,
+    )
+    _require_not_worse(before, calibrated, model.task.has_classes)
+    return Quantised(model, original, axes, batches, (before, calibrated))
+
+
+def _as_calibrated(
+    model: UncertainModel, samples: int | None, given: Validation
+) -> tuple[Guarantees, Detection, DrawSettings, Any]:
+    """What `model` was calibrated for, and its groups."""
+    settings = {"coverage": None, "false_alarm": None} | stored_settings(model.calibration, {})
+    settings.pop("precision", None)
+    stored, groups = settings.pop("samples", None), settings.pop("groups", None)
+    draws = DrawSettings(stored if samples is None else samples, settings.pop("mean_draws", None))
+    detection = Detection(settings.pop("detector", "auto"), given.train)
+    detection.check(settings["false_alarm"])
+    if settings["false_alarm"] is not None and given.train is None:
+        note("The detector learns again, from a part of val. If it had train (--train), pass that again.")
+    names = model.class_names
+    for kind in ("min_recall", "min_precision"):
+        # By name, since a class may be called "0" without being the first.
+        settings[kind] = {
+            names[at] if names else at: share for at, share in getattr(model.policy.guarantees, kind).items()
+        }
+    guarantees = Guarantees(**settings, required=model.policy.working_parts())
+    return guarantees, detection, draws, groups if given.groups is None else given.groups
+
+
+def _inputs_met(
+    model: UncertainModel, runners: Sequence[Any], batches: Sequence[Inputs]
+) -> list[list[Inputs]]:
+    """What each network gets for `batches`. A partner or a member may have preprocessing of its own."""
+    for runner in runners:
+        runner.inputs.clear()
+    with inferring(model, model.request(precision="float32")):
+        for inputs in batches:
+            model.sampler.centre(inputs, plain=False)
+    return [list(runner.inputs) for runner in runners]
+
+
+def _some_batches(model: UncertainModel, data: Data, axes: OpenAxes, count: int) -> list[Inputs]:
+    """As the file takes them: before a table's scaling, and with keywords in the example's order."""
+    batches: list[Inputs] = []
+    for x, _ in some_of(data, count).batches(_RANGE_BATCH):
+        inputs = on_device(
+            only_input(x, model.argument) if isinstance(x, Mapping) else x, first_weight(model)
+        )
+        if windows := model.windows(inputs):
+            inputs = in_windows(windows, inputs).rows(slice(_RANGE_BATCH))
+        if inputs.kwargs.keys() != axes.example.kwargs.keys() or not axes.takes(
+            inputs := replace(inputs, kwargs={key: inputs.kwargs[key] for key in axes.example.kwargs})
+        ):
+            raise UQError(
+                f"The export would take inputs of {axes.describe()}, and the validation data has others.",
+                "Pass a batch like it as example_input or, for images, dynamic_size (--dynamic-size).",
+            )
+        batches.append(inputs)
+        if sum(each.batch_size for each in batches) >= count:
+            return batches
+    if (found := sum(each.batch_size for each in batches)) < _FEWEST_EXAMPLES:
+        raise UQError(
+            f"Only {found} validation examples are left to set the ranges of the int8 graph, which takes {_FEWEST_EXAMPLES}.",
+            "Give more.",
+        )
+    return batches
+
+
+def _require_not_worse(before: Measures, after: Measures, has_classes: bool) -> None:
+    def means(column: str) -> list[Tensor]:
+        return [by_example([each], column) for each in (before, after)]
+
+    def clearly_rises(old: Tensor, new: Tensor, tolerance: float) -> bool:
+        found = rise(old, new)
+        return found.mean > max(tolerance, _ERRORS * found.error)
+
+    faults, (old, new) = [], means("nll")
+    # A density's NLL moves with the targets' units, so there the share is of one nat.
+    if clearly_rises(old, new, max(_NLL_SHARE * (old.mean().item() if has_classes else 1), _NLL_TOLERANCE)):
+        faults.append(f"its NLL is {new.mean():.3f}, up from {old.mean():.3f}")
+    if has_classes and clearly_rises(*(-each for each in means("correct")), _ACCURACY_TOLERANCE):
+        old, new = means("correct")
+        faults.insert(0, f"its accuracy is {new.mean():.1%}, down from {old.mean():.1%}")
+    if faults:
+        raise UQError(
+            f"Nothing was written, since the int8 graph is clearly worse: on {len(new)} examples {', and '.join(faults)}.",
+            _IN_FLOAT32,
+        )
+
+
+def _speed(run: Callable[[Inputs], object], batches: Sequence[Inputs]) -> float:
+    """Inputs a second, after a call that warms up."""
+    run(batches[0].rows(slice(2)))
+    count, started = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - started) < _TIMED_SECONDS or not count:
+        for inputs in batches:
+            run(inputs)
+            count += inputs.batch_size
+    return count / seconds
