@@ -31,7 +31,7 @@ from uqconvert.metrics import auroc
 from uqconvert.model.loop import some_of
 from uqconvert.model.opening import open_for
 
-BATCH, DRAWS, MEAN_DRAWS, TEXTS = 4, 9, 3, 600
+BATCH, DRAWS, MEAN_DRAWS, TEXTS = 4, 9, 3, 400
 ONLY_A_TEMPERATURE = {"coverage": None, "false_alarm": None}
 QUALITY = ["Accuracy", "NLL", "Error AUROC"]
 Probs = Callable[[Any], Tensor]

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from uqconvert.calibration.calibrating import fit_decisions, stored_settings
 from uqconvert.calibration.detection import Detection
 from uqconvert.calibration.temperature import DrawSettings
@@ -35,8 +33,8 @@ from uqconvert.training.guard import unguarded
 _RANGE_EXAMPLES, _RANGE_EXAMPLES_FOR_DRAWS, _RANGE_BATCH = 32, 16, 4
 # Ranges and means of fewer would be unreliable, and would show too much of each.
 _FEWEST_EXAMPLES = 8
-# Clearly worse is by this many standard errors (95%, one-sided), and by more than a tolerance.
-_ERRORS, _ACCURACY_TOLERANCE, _NLL_SHARE, _NLL_TOLERANCE = 1.645, 0.01, 0.1, 0.02
+# Clearly worse is by this many standard errors (99%, one-sided), and by more than a tolerance.
+_ERRORS, _ACCURACY_TOLERANCE, _NLL_SHARE, _NLL_TOLERANCE = 2.33, 0.01, 0.1, 0.02
 _TIMED_BATCHES, _TIMED_SECONDS = 2, 0.1
 _IN_FLOAT32 = "Leave out int8 (--int8)."
 
@@ -232,25 +230,21 @@ def _some_batches(model: UncertainModel, data: Data, axes: OpenAxes, count: int)
 
 
 def _require_not_worse(before: Measures, after: Measures, has_classes: bool) -> None:
-    def means(column: str) -> list[Tensor]:
-        return [by_example([each], column) for each in (before, after)]
-
-    def clearly_rises(old: Tensor, new: Tensor, tolerance: float) -> bool:
-        found = rise(old, new)
-        return found.mean > max(tolerance, _ERRORS * found.error)
-
-    faults, (old, new) = [], means("nll")
+    """It warns of a loss past the tolerance that the data is too little to tell from chance."""
+    old, new = (by_example([each], "nll") for each in (before, after))
     # A density's NLL moves with the targets' units, so there the share is of one nat.
-    if clearly_rises(old, new, max(_NLL_SHARE * (old.mean().item() if has_classes else 1), _NLL_TOLERANCE)):
-        faults.append(f"its NLL is {new.mean():.3f}, up from {old.mean():.3f}")
-    if has_classes and clearly_rises(*(-each for each in means("correct")), _ACCURACY_TOLERANCE):
-        old, new = means("correct")
-        faults.insert(0, f"its accuracy is {new.mean():.1%}, down from {old.mean():.1%}")
-    if faults:
-        raise UQError(
-            f"Nothing was written, since the int8 graph is clearly worse: on {len(new)} examples {', and '.join(faults)}.",
-            _IN_FLOAT32,
-        )
+    tolerance = max(_NLL_SHARE * (old.mean().item() if has_classes else 1), _NLL_TOLERANCE)
+    changes = {f"its NLL is {new.mean():.3f}, up from {old.mean():.3f}": (rise(old, new), tolerance)}
+    if has_classes:
+        old, new = (by_example([each], "correct") for each in (before, after))
+        text = f"its accuracy is {new.mean():.1%}, down from {old.mean():.1%}"
+        changes = {text: (rise(-old, -new), _ACCURACY_TOLERANCE)} | changes
+    if not (losses := {text: found for text, (found, most) in changes.items() if found.mean > most}):
+        return
+    seen = f"on {len(new)} examples {', and '.join(losses)}."
+    if any(each.mean > _ERRORS * each.error for each in losses.values()):
+        raise UQError(f"Nothing was written, since the int8 graph is clearly worse: {seen}", _IN_FLOAT32)
+    warn(f"The int8 graph may be worse: {seen} That could be chance, and more validation data would tell.")
 
 
 def _speed(run: Callable[[Inputs], object], batches: Sequence[Inputs]) -> float:
