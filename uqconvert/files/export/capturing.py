@@ -65,7 +65,7 @@ class _Exported(nn.Module):
 
 
 def captured(
-    model: UncertainModel, axes: OpenAxes, request: Request, names: Sequence[str]
+    model: UncertainModel, axes: OpenAxes, request: Request, names: Sequence[str], int8: bool = False
 ) -> ExportedProgram:
     """`model` is a portable copy."""
     decides = set(names) - set(model.task.exported)
@@ -73,7 +73,16 @@ def captured(
 
     def predict(example: Inputs) -> dict[str, Tensor]:
         output = model.output(model.inputs(example), request, calibration.sites, exporting=True)
-        return named_outputs(output.decided(calibration), names)
+        found = named_outputs(output.decided(calibration), names)
+        if int8 and isinstance(usable := output.usable, Tensor):
+            # Integers have no NaN, so an input that holds one would get an answer like any other.
+            answers = {name: found[name] for name in model.task.exported if name in found}
+            found |= {
+                name: each.where(usable.view(-1, *[1] * (each.ndim - 1)), torch.nan)
+                for name, each in answers.items()
+                if each.is_floating_point()
+            }
+        return found
 
     return captured_function(predict, axes)
 

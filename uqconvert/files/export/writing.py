@@ -182,7 +182,7 @@ def _writing(
     precision: str,
 ) -> Iterator[Runtime]:
     """Yield the new file in its runtime. It takes the place of `path` if the block raises nothing."""
-    program = captured(model, axes, model.request(samples, seed), names)
+    program = captured(model, axes, model.request(samples, seed), names, precision == "int8")
     metadata = json.dumps(_metadata(model, samples, seed) | {"precision": precision})
     with replacing(path) as temporary:
         if path.suffix.lower() == ".onnx":
