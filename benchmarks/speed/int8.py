@@ -9,7 +9,7 @@ ABNN is not fine-tuned.
 import argparse
 import copy
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -50,19 +50,9 @@ def in_int8(model: Callable[[], uq.UncertainModel], val: Any, path: Path) -> Pro
     return lambda x: session([x] if isinstance(x, Tensor) else [x[name] for name in names])[0]
 
 
-def scored(run: Probs, batches: Iterable[Any], path: Path) -> dict[str, Any]:
-    """With each batch's processor time, since under `mean_draws` a few batches would not show the mean."""
-
-    def work() -> dict[str, Any]:
-        probs, labels, seconds = [], [], []
-        for x, y in batches:
-            started = time.process_time()
-            probs.append(run(x))
-            seconds.append(time.process_time() - started)
-            labels.append(y)
-        return {"probs": torch.cat(probs), "labels": torch.cat(labels), "seconds": seconds}
-
-    return cached(path, work)
+def scored(run: Probs, batches: list[Any], path: Path) -> dict[str, Any]:
+    labels = torch.cat([y for _, y in batches])
+    return cached(path, lambda: {"probs": torch.cat([run(x) for x, _ in batches]), "labels": labels})
 
 
 def quality(found: dict[str, Any]) -> list[str]:

@@ -85,6 +85,20 @@ def test_a_joined_ensemble(tmp_path):
     check(uq.convert(nets, "ensemble"), tmp_path / "model.onnx", (6,), samples=4)
 
 
+def test_a_duos_partner_runs_only_in_the_branch_for_unsettled_inputs(tmp_path):
+    model = uq.convert(net := filled(mlp()), "duo", partner=filled(mlp(), 5))
+    x, y = networks.labelled(net, (6,))
+    uq.calibrate(model, (x, y), coverage=None, false_alarm=None, mean_draws=1.5)
+    uq.export(model, path := tmp_path / "model.onnx")
+    nodes, expected = onnx.load(path).graph.node, model.predict(x)
+    (branch,) = (each.g.node for node in nodes for each in node.attribute if each.name == "then_branch")
+    assert [sum(node.op_type == "Gemm" for node in each) for each in (nodes, branch)] == [3, 3]
+    for rows in (expected.draws == 1, expected.draws == 2, expected.draws > 0):
+        found = in_onnxruntime(path, input=x[rows])
+        assert rows.any()
+        assert_close(found, {name: getattr(expected, name)[rows] for name in CLASS_OUTPUTS}, **CLOSE)
+
+
 class Keywords(nn.Module):
     def __init__(self):
         super().__init__()

@@ -58,7 +58,8 @@ OUTER = "o = Mul(s, r) f = Reshape(o, layout) own = Mul({}, f)"
         # Two draws' norms, with gains that are negative or zero, behind one convolution.
         (
             CONVOLUTIONS,
-            "c = Conv(x, w, b1) n = BatchNormalization(c, g1, b1, mean, var) m = BatchNormalization(c, g2, b2, mean, var) a = Add(n, m) inner = Relu(a)",
+            "c = Conv(x, w, b1) n = BatchNormalization(c, g1, b1, mean, var) "
+            "m = BatchNormalization(c, g2, b2, mean, var) a = Add(n, m) inner = Relu(a)",
             2,
         ),
         # The negative values that a ReLU drops are still read by the sum.

@@ -16,10 +16,14 @@ from torch.testing import assert_close
 
 import uqconvert as uq
 from uqconvert.decisions.policy import Policy
+from uqconvert.engine.graph.inputs import Inputs
+from uqconvert.files.export.checking import check_rounded
 from uqconvert.files.export.int8 import network as int8_network
+from uqconvert.files.export.int8.comparing import require_not_worse
+from uqconvert.tasks.classification.measures import ClassMeasures
 
 SHAPE = (3, 8, 8)
-pytestmark = pytest.mark.filterwarnings("ignore:.*(is slower|no example of|may be worse)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is slower|no example of|may be worse|barely better)")
 
 
 def outputs(session, **inputs):
@@ -172,3 +176,37 @@ def test_what_cannot_be_quantised_is_refused_before_any_capture(shipped, tmp_pat
         with pytest.raises(uq.UQError, match=cause):
             uq.export(model, **{"path": path, "int8": True, "val": (x, y)} | settings)
     assert not [*tmp_path.iterdir()]
+
+
+def test_a_loss_that_may_be_chance_is_a_warning():
+    def scored(wrong):
+        columns = dict.fromkeys(
+            ("epistemic", "confidence", "error_probability", "entropy", "disagreement", "energy")
+        )
+        correct = torch.arange(100) >= wrong
+        return ClassMeasures(example=torch.arange(100), nll=torch.ones(100), correct=correct, **columns)
+
+    with pytest.warns(uq.UQWarning, match="may be worse.*97.0%, down from 100.0%"):
+        require_not_worse(scored(0), scored(3), has_classes=True)
+    with pytest.raises(uq.UQError, match="clearly worse"):
+        require_not_worse(scored(0), scored(6), has_classes=True)
+
+
+def test_a_file_may_differ_from_its_calibration_by_rounding_alone():
+    def checked(gap):
+        gives = {"probs": torch.ones(3), "ood_score": torch.ones(3)}
+        unrounded = {name: each + 0.1 for name, each in gives.items()}
+        found = [gives["probs"], gives["ood_score"] + gap]
+        check_rounded(lambda _: found, [Inputs.of(torch.ones(3))], lambda _: gives, lambda _: unrounded)
+
+    checked(0.2)
+    with pytest.raises(uq.UQError, match="another 'ood_score'"):
+        checked(1.0)
+
+
+def test_a_task_that_runs_the_network_itself_is_refused(tmp_path):
+    model = uq.convert(
+        network("BertForQuestionAnswering", num_hidden_layers=1), "source", tokenizer=backend()
+    )
+    with pytest.raises(uq.UQError, match="span model cannot be quantised"):
+        uq.export(model, tmp_path / "model.onnx", int8=True, val="unread.jsonl")

@@ -10,7 +10,7 @@ from uqconvert.cli.loading import load_converted
 from uqconvert.cli.output import print_table
 from uqconvert.errors import printable
 from uqconvert.files.export import writing
-from uqconvert.files.export.int8.refitting import Int8Report
+from uqconvert.files.export.int8.comparing import Int8Report
 
 _COLUMNS = {
     "accuracy": ("Accuracy", ".1%"),

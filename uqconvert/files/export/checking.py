@@ -1,13 +1,17 @@
 """Whether an export gives the model's own results."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.errors import UQError
+from uqconvert.files.export.capturing import explaining
 
 Runtime = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Predict = Callable[[Inputs], Mapping[str, Tensor]]
 _TOLERANCE = 2e-3
 # A whitened distance magnifies the rounding of its features.
 _SCORE_GAIN = 10
@@ -16,7 +20,7 @@ _ROUNDING_GAIN = 4
 
 def check(outputs: Sequence[Tensor], expected: Mapping[str, Tensor]) -> None:
     for actual, (name, wanted) in zip(outputs, expected.items(), strict=True):
-        if actual.shape != wanted.shape or not agrees(name, actual, wanted):
+        if actual.shape != wanted.shape or not _agrees(name, actual, wanted):
             raise UQError(
                 f"The export gives another '{name}' than the model does, so it was not written.",
                 "Pass a real batch as example_input, and check that forward does not depend on the batch size.",
@@ -24,28 +28,36 @@ def check(outputs: Sequence[Tensor], expected: Mapping[str, Tensor]) -> None:
 
 
 def check_rounded(
-    outputs: Sequence[Tensor], expected: Mapping[str, Tensor], unrounded: Callable[[], Mapping[str, Tensor]]
+    run: Runtime, batches: Sequence[Inputs], predict: Predict, without_rounding: Predict
 ) -> None:
-    """`check` for an int8 graph. `unrounded` gives the results without quantisation.
+    """`check` for an int8 graph, on several `batches`.
 
     Where PyTorch and onnxruntime resize or scale an input differently in the last bit, one value may round the other
-    way, and so may more and more of those after it. The results then differ as much as the rounding makes them.
+    way, and so may more and more of those after it. The results may then differ about as much as the rounding moves them.
     """
-    found = dict(zip(expected, outputs, strict=True))
-    floats = [
-        name
-        for name in expected
-        if expected[name].is_floating_point() and found[name].shape == expected[name].shape
-    ]
-    if any(not agrees(name, found[name], expected[name]) for name in floats):
-        exact = unrounded()
-        gaps = ([(each[name] - expected[name]).abs().max() for each in (found, exact)] for name in floats[:1])
-        if all(gap <= _ROUNDING_GAIN * rounding for gap, rounding in gaps):
-            return
-    check(outputs, expected)
+    expected = [*map(predict, batches)]
+
+    @cache
+    def rounding() -> dict[str, Tensor]:
+        pairs = [*zip(expected, map(without_rounding, batches), strict=True)]
+        floats = (name for name, each in expected[0].items() if each.is_floating_point())
+        return {
+            name: torch.stack([(a[name] - b[name]).abs().max() for a, b in pairs]).max() for name in floats
+        }
+
+    for inputs, wanted in zip(batches, expected, strict=True):
+        with explaining():
+            outputs = run(inputs.tensors())
+        gaps = {
+            name: (actual - own).abs().max()
+            for actual, (name, own) in zip(outputs, wanted.items(), strict=True)
+            if own.is_floating_point() and actual.shape == own.shape and not _agrees(name, actual, own)
+        }
+        if not gaps or not all(gap <= _ROUNDING_GAIN * rounding()[name] for name, gap in gaps.items()):
+            check(outputs, wanted)
 
 
-def agrees(name: str, actual: Tensor, wanted: Tensor) -> bool:
+def _agrees(name: str, actual: Tensor, wanted: Tensor) -> bool:
     if not wanted.is_floating_point():
         # Among a map's many values, a few lie on the bound.
         return bool((actual != wanted).sum() <= _TOLERANCE * wanted.numel())

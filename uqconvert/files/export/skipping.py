@@ -44,7 +44,7 @@ def skip_settled_rows(model: ir.Model) -> None:
     # Neither the work that moves nor anything that is made of the choices is ready when the branch runs.
     unready = downstream_of(graph, (value for node in (*skippable, *selectors) for value in node.outputs))
     branches = {
-        "then_branch": _for_marked_rows(graph, results, marks, unready),
+        "then_branch": _for_unsettled_rows(graph, results, unsettled, unready),
         "else_branch": _placeholders(results),
     }
     is_needed = outer("Greater", outer("ReduceSum", marks, keepdims=0), np.int64(0))
@@ -83,11 +83,12 @@ def _batch_axis(value: ir.Value) -> int | None:
     return sizes.index(BATCH) if BATCH in sizes and sum(BATCH in size for size in sizes) == 1 else None
 
 
-def _for_marked_rows(
-    graph: ir.Graph, results: list[ir.Value], marks: ir.Value, unready: set[ir.Value]
+def _for_unsettled_rows(
+    graph: ir.Graph, results: list[ir.Value], unsettled: ir.Value, unready: set[ir.Value]
 ) -> ir.Graph:
-    """`results` at their full size. A row that is not marked gets a neighbour's, which no choice takes."""
+    """`results` at their full size. A settled row gets a neighbour's, which no choice takes."""
     add, varying = Builder(), downstream_of(graph, graph.inputs)
+    marks = add("Cast", unsettled, to=ir.DataType.INT64)
     rows = add("Reshape", add("NonZero", marks), np.array([-1]))
 
     @cache

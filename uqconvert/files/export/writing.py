@@ -21,7 +21,8 @@ from uqconvert.errors import UQError
 from uqconvert.files.export.axes import OpenAxes, batch_only, with_open_length, with_open_size
 from uqconvert.files.export.capturing import DECISIONS, captured, explaining, named_outputs, portable_copy
 from uqconvert.files.export.checking import Runtime, check
-from uqconvert.files.export.int8.refitting import Int8Report, Validation, quantise, uncalibrated
+from uqconvert.files.export.int8.comparing import Int8Report
+from uqconvert.files.export.int8.refitting import Validation, quantise, uncalibrated
 from uqconvert.messages import note, warn
 from uqconvert.model.mismatch import on_device
 from uqconvert.model.opening import Columns
@@ -68,30 +69,38 @@ def export(
     check_int8(path, int8, seed, val, train, groups, target)
     _require_exportable(model, int8)
     model = portable_copy(model)
-    if not int8:
-        _drop_uncertified(model, samples, seed, decisions)
     example = on_device(model.probe_inputs() if example_input is None else example_input, first_weight(model))
     if not example.batch_size:
         raise UQError("example_input is an empty batch.", "Pass at least one input.")
     example = example.map(Tensor.detach).resized(2)
-    if int8:
-        if decisions and not model.policy.decides:
-            raise _no_decisions()
-        run = partial(uncalibrated(model).predict, samples=samples)
-        axes = with_open_size(example, run) if dynamic_size else with_open_length(example, run)
-        axes, data = axes or batch_only(example), Validation(val, train, groups, target, progress)
-        quantised = quantise(model, axes, samples, data)
-        names = _output_names(model, example, None, seed, decisions)
-        with _writing(model, path, names, None, seed, axes, "int8") as runtime:
-            return quantised.checked(runtime, names)
-    names, run = (
-        _output_names(model, example, samples, seed, decisions),
-        partial(model.predict, samples=samples, seed=seed),
-    )
-    write = partial(_write, model, path, names, samples, seed)
-    if (axes := with_open_size(example, run) if dynamic_size else with_open_length(example, run)) is None:
-        write(batch_only(example))
+    if not int8:
+        _export_in_float32(model, path, example, samples, seed, decisions, dynamic_size)
         return None
+    if decisions and not model.policy.decides:
+        raise _no_decisions()
+    axes = _open_axes(uncalibrated(model), example, samples, seed, dynamic_size) or batch_only(example)
+    quantised = quantise(model, axes, samples, Validation(val, train, groups, target, progress))
+    names = _output_names(model, example, None, seed, decisions)
+    with _writing(model, path, names, None, seed, axes, "int8") as runtime:
+        return quantised.checked(runtime, names)
+
+
+def _export_in_float32(
+    model: UncertainModel,
+    path: Path,
+    example: Inputs,
+    samples: int | None,
+    seed: int,
+    decisions: bool,
+    dynamic_size: bool,
+) -> None:
+    _drop_uncertified(model, samples, seed, decisions)
+    write = partial(
+        _write, model, path, _output_names(model, example, samples, seed, decisions), samples, seed
+    )
+    if (axes := _open_axes(model, example, samples, seed, dynamic_size)) is None:
+        write(batch_only(example))
+        return
     try:
         write(axes)
     except UQError as error:
@@ -101,7 +110,13 @@ def export(
         warn(
             f"The export takes only inputs of {fixed.describe()}, since the length could not be left open. {error.cause} {_LENGTH_REMEDY}"
         )
-    return None
+
+
+def _open_axes(
+    model: UncertainModel, example: Inputs, samples: int | None, seed: int, dynamic_size: bool
+) -> OpenAxes | None:
+    run = partial(model.predict, samples=samples, seed=seed)
+    return with_open_size(example, run) if dynamic_size else with_open_length(example, run)
 
 
 def _require_exportable(model: UncertainModel, int8: bool) -> None:

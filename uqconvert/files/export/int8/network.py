@@ -22,7 +22,7 @@ from uqconvert.files.export.translating import Session, translated
 
 _DOMAIN = "uqconvert"
 _CENTRE = DrawPlan(1, 1, None)
-INTEGER_OPS = ("QLinearConv", "MatMulIntegerToFloat")
+_INTEGER_OPS = ("QLinearConv", "MatMulIntegerToFloat")
 
 
 def _draw_names(draws: DrawPlan) -> list[str]:
@@ -43,10 +43,12 @@ class Int8Runner(Runner):
         self.plans: dict[Any, DrawPlan] = {}
         self.features: dict[str, Feature] = {}
         self.graph: ir.Model | None = None
+        self.keywords: list[str] = []
+        self.outputs: dict[str, ir.Value] = {}
         self._session = cache(self._session_for)
 
     def infer(self, inputs: Inputs, draws: DrawPlan, features: Features | None = None) -> Iterator[Tensor]:
-        wanted = {} if features is None else features.wanted
+        wanted = {} if features is None else dict(features.wanted)
         if self.graph is None:
             self.inputs.append(inputs)
             self.plans |= {} if draws.seed is None else {draws.key: replace(draws, only=None)}
@@ -55,6 +57,8 @@ class Int8Runner(Runner):
             }
             yield from super().infer(inputs, draws, features)
             return
+        # The feature of a layer that does not run stays pending, as it does in float32.
+        wanted = {name: each for name, each in wanted.items() if _feature_name(each) in self.outputs}
         names = tuple(dict.fromkeys([*_draw_names(draws), *map(_feature_name, wanted.values())]))
         inputs = replace(inputs, kwargs={key: inputs.kwargs[key] for key in self.keywords})
         run = self._placeholder if torch.compiler.is_exporting() else self._run
@@ -78,7 +82,7 @@ class Int8Runner(Runner):
 
     @property
     def has_integers(self) -> bool:
-        return self.graph is not None and any(node.op_type in INTEGER_OPS for node in self.graph.graph)
+        return self.graph is not None and any(node.op_type in _INTEGER_OPS for node in self.graph.graph)
 
     def _in_float32(self, inputs: Inputs, with_draws: bool = True) -> dict[str, Tensor]:
         features, found = Features(self.features) if self.features else None, {}

@@ -1,9 +1,8 @@
 """Quantise a model's copy within a calibration, so that every guarantee is fitted on what the int8 graph gives."""
 
 import copy
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,26 +16,20 @@ from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.rewriting import first_weight
 from uqconvert.errors import UQError
 from uqconvert.files.export.axes import OpenAxes, open_where_they_differ
-from uqconvert.files.export.capturing import explaining, named_outputs
-from uqconvert.files.export.checking import Runtime, check_rounded
-from uqconvert.messages import note, warn
+from uqconvert.files.export.int8.comparing import IN_FLOAT32, Quantised, require_not_worse
+from uqconvert.messages import note
 from uqconvert.model.groups import columns_named
-from uqconvert.model.loop import inferring, measure, some_of
+from uqconvert.model.loop import each_batch, in_order, inferring, measures_of, some_of
 from uqconvert.model.mismatch import on_device
 from uqconvert.model.opening import Columns, learn_schema, require_labels
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.model.windowing import in_windows
-from uqconvert.tasks.measures import Measures, by_example, rise
 from uqconvert.training.guard import unguarded
 
 # Each draw has ranges of its own, which are measured in float32.
 _RANGE_EXAMPLES, _RANGE_EXAMPLES_FOR_DRAWS, _RANGE_BATCH = 32, 16, 4
 # Ranges and means of fewer would be unreliable, and would show too much of each.
 _FEWEST_EXAMPLES = 8
-# Clearly worse is by this many standard errors (99%, one-sided), and by more than a tolerance.
-_ERRORS, _ACCURACY_TOLERANCE, _NLL_SHARE, _NLL_TOLERANCE = 2.33, 0.01, 0.1, 0.02
-_TIMED_BATCHES, _TIMED_SECONDS = 2, 0.1
-_IN_FLOAT32 = "Leave out int8 (--int8)."
 
 
 class Validation(NamedTuple):
@@ -47,50 +40,6 @@ class Validation(NamedTuple):
     groups: Any
     target: Columns
     progress: bool
-
-
-@dataclass(frozen=True)
-class Int8Report:
-    """The metrics of the model and of the file on the validation `examples`, each with its `inputs_per_second`.
-
-    `guarantees` has those of the file, in a sentence each.
-    """
-
-    float32: dict[str, float]
-    int8: dict[str, float]
-    examples: int
-    guarantees: list[str]
-
-
-@dataclass(frozen=True)
-class Quantised:
-    """`model` runs int8 graphs, and `original` is as it was before. `batches` are some of the validation inputs."""
-
-    model: UncertainModel
-    original: UncertainModel
-    axes: OpenAxes
-    batches: list[Inputs]
-    measures: tuple[Measures, Measures]
-
-    def checked(self, runtime: Runtime, names: Sequence[str]) -> Int8Report:
-        """The report on the file that `runtime` runs. It raises unless that gives what was calibrated."""
-        unrounded = copy.copy(self.original)
-        unrounded.update(calibration=self.model.calibration)
-        for inputs in (*self.axes.checked_on(), self.batches[0]):
-            with explaining():
-                outputs = runtime(inputs.tensors())
-            expected = named_outputs(self.model.predict(inputs), names)
-            check_rounded(outputs, expected, lambda x=inputs: named_outputs(unrounded.predict(x), names))  # type: ignore[misc]
-        batches = self.batches[:_TIMED_BATCHES]
-        before = _speed(partial(self.original.predict, precision="float32"), batches)
-        if (after := _speed(lambda inputs: runtime(inputs.tensors()), batches)) < before:
-            warn("On this machine the int8 graph is slower than the model in float32.")
-        float32, int8 = (
-            each.summary() | {"inputs_per_second": speed}
-            for each, speed in zip(self.measures, (before, after), strict=True)
-        )
-        promised = self.model.policy.describe(self.model.class_names, self.model.task.error_unit)
-        return Int8Report(float32, int8, self.measures[1].examples, promised)
 
 
 def uncalibrated(model: UncertainModel) -> UncertainModel:
@@ -108,7 +57,7 @@ def quantise(model: UncertainModel, axes: OpenAxes, samples: int | None, given: 
     if not (runners := give_int8_runners(model, partial(plain.predict, axes.example, draws.samples))):
         raise UQError(
             f"A {model.title} model cannot be quantised, since its layers carry more than one value each.",
-            _IN_FLOAT32,
+            IN_FLOAT32,
         )
     if guarantees.false_alarm is not None:
         with inferring(plain, request := replace(plain.request(), noise=False)):
@@ -134,7 +83,7 @@ def quantise(model: UncertainModel, axes: OpenAxes, samples: int | None, given: 
         if not any(each.has_integers for each in runners):
             raise UQError(
                 "This network has no layer to quantise, since its head and a table's first layer stay in float32.",
-                _IN_FLOAT32,
+                IN_FLOAT32,
             )
 
     try:
@@ -157,14 +106,9 @@ def quantise(model: UncertainModel, axes: OpenAxes, samples: int | None, given: 
         ) from error
     model.takes_windows = False
     task = original.task if original.calibration else model.task
-    (before,) = measure(
-        original,
-        data,
-        [task],
-        original.request(draws.samples, precision="float32"),
-        "Scoring float32" * given.progress,
-    )
-    _require_not_worse(before, calibrated, model.task.has_classes)
+    request, title = original.request(draws.samples, precision="float32"), "Scoring float32" * given.progress
+    (before,) = in_order(each_batch(original, data, partial(measures_of, [task]), request, title=title))
+    require_not_worse(before, calibrated, model.task.has_classes)
     return Quantised(model, original, axes, batches, (before, calibrated))
 
 
@@ -179,7 +123,10 @@ def _as_calibrated(
     detection = Detection(settings.pop("detector", "auto"), given.train)
     detection.check(settings["false_alarm"])
     if settings["false_alarm"] is not None and given.train is None:
-        note("The detector learns again, from a part of val. If it had train (--train), pass that again.")
+        note(
+            f"The detector '{detection.detector}' learns again, from a part of val. "
+            "If it learnt from train (--train), pass that again."
+        )
     names = model.class_names
     for kind in ("min_recall", "min_precision"):
         # By name, since a class may be called "0" without being the first.
@@ -227,32 +174,3 @@ def _some_batches(model: UncertainModel, data: Data, axes: OpenAxes, count: int)
             "Give more.",
         )
     return batches
-
-
-def _require_not_worse(before: Measures, after: Measures, has_classes: bool) -> None:
-    """It warns of a loss past the tolerance that the data is too little to tell from chance."""
-    old, new = (by_example([each], "nll") for each in (before, after))
-    # A density's NLL moves with the targets' units, so there the share is of one nat.
-    tolerance = max(_NLL_SHARE * (old.mean().item() if has_classes else 1), _NLL_TOLERANCE)
-    changes = {f"its NLL is {new.mean():.3f}, up from {old.mean():.3f}": (rise(old, new), tolerance)}
-    if has_classes:
-        old, new = (by_example([each], "correct") for each in (before, after))
-        text = f"its accuracy is {new.mean():.1%}, down from {old.mean():.1%}"
-        changes = {text: (rise(-old, -new), _ACCURACY_TOLERANCE)} | changes
-    if not (losses := {text: found for text, (found, most) in changes.items() if found.mean > most}):
-        return
-    seen = f"on {len(new)} examples {', and '.join(losses)}."
-    if any(each.mean > _ERRORS * each.error for each in losses.values()):
-        raise UQError(f"Nothing was written, since the int8 graph is clearly worse: {seen}", _IN_FLOAT32)
-    warn(f"The int8 graph may be worse: {seen} That could be chance, and more validation data would tell.")
-
-
-def _speed(run: Callable[[Inputs], object], batches: Sequence[Inputs]) -> float:
-    """Inputs a second, after a call that warms up."""
-    run(batches[0].rows(slice(2)))
-    count, started = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - started) < _TIMED_SECONDS or not count:
-        for inputs in batches:
-            run(inputs)
-            count += inputs.batch_size
-    return count / seconds
