@@ -130,7 +130,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only", nargs="+", choices=["source", "abnn", "text"], default=["source", "abnn", "text"]
     )
     parser.add_argument("--val", type=int, default=48, help="examples to calibrate on; the others are scored")
-    parser.add_argument("--abnn-images", type=int, default=200, help="how many of those ABNN is scored on")
+    parser.add_argument("--abnn-images", type=int, default=160, help="how many of those ABNN is scored on")
     parser.add_argument("--adaptive-batches", type=int, default=10, help="how many batches time mean_draws")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--results", type=Path, default=Path("results/int8"))

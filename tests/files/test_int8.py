@@ -64,6 +64,8 @@ def shipped(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Policy, "fit", fitting)
+        # As in a large network, whose trunk a calibration keeps.
+        patch.setattr("uqconvert.engine.trunk_cache._FEWEST_ACTIVATIONS", 1)
         patch.setattr(int8_network, "quantised", quantising)
         found.report = uq.export(model, found.path, decisions=True, int8=True, val=val, groups=groups)
     found.session = onnxruntime.InferenceSession(found.path)

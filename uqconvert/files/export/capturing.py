@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.sampler import NetworkSampler, Request
+from uqconvert.engine.trunk_cache import using
 from uqconvert.errors import UQError, brief
 from uqconvert.files.export.axes import OpenAxes
 from uqconvert.model.state import Calibration
@@ -91,7 +92,8 @@ def captured(
 def captured_function(compute: Callable[[Inputs], dict[str, Tensor]], axes: OpenAxes) -> ExportedProgram:
     tensors = tuple(tensor.clone() for tensor in axes.example.tensors())
     dynamic = tuple(dict.fromkeys(each, Dim.DYNAMIC) or None for each in axes.names)
-    with explaining():
+    # A calibration keeps trunks by their inputs' values, which a trace does not have.
+    with explaining(), using(None):
         # Programs are built on real values.
         compute(axes.example)
         exported = _Exported(compute, axes.example)
