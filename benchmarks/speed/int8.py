@@ -87,6 +87,7 @@ def source_table(
         ],
     ]
     print_table([title, *QUALITY, "Speed / float32's"], rows)
+    print()
 
 
 def abnn_table(net: torch.nn.Module, val: Any, batches: list[Any], arguments: argparse.Namespace) -> None:
@@ -122,6 +123,7 @@ def abnn_table(net: torch.nn.Module, val: Any, batches: list[Any], arguments: ar
         ratio = f"{seconds['peer'] / seconds[name]:.1f}" if "peer" in seconds else ""
         rows.append([f"abnn, {name}", *quality(found[name]), ratio])
     print_table(["ResNet-50", *QUALITY, "Speed / torch-uncertainty's"], rows)
+    print()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +132,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only", nargs="+", choices=["source", "abnn", "text"], default=["source", "abnn", "text"]
     )
     parser.add_argument("--val", type=int, default=48, help="examples to calibrate on; the others are scored")
-    parser.add_argument("--abnn-images", type=int, default=160, help="how many of those ABNN is scored on")
+    parser.add_argument("--abnn-images", type=int, default=200, help="how many of those ABNN is scored on")
     parser.add_argument("--adaptive-batches", type=int, default=10, help="how many batches time mean_draws")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--results", type=Path, default=Path("results/int8"))

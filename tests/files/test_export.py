@@ -85,6 +85,7 @@ def test_a_joined_ensemble(tmp_path):
     check(uq.convert(nets, "ensemble"), tmp_path / "model.onnx", (6,), samples=4)
 
 
+@pytest.mark.filterwarnings("ignore:The weights of a duo")
 def test_a_duos_partner_runs_only_in_the_branch_for_unsettled_inputs(tmp_path):
     model = uq.convert(net := filled(mlp()), "duo", partner=filled(mlp(), 5))
     x, y = networks.labelled(net, (6,))
