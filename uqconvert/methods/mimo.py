@@ -5,7 +5,8 @@ source's layer, which keeps all of its settings. The same serves for a whole blo
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +16,17 @@ from torch import Tensor, nn
 from uqconvert.engine.graph.copying import scratch_copy
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.plan import Edit, Plan
-from uqconvert.engine.graph.regions import Region, channel_axis_of
+from uqconvert.engine.graph.regions import Region, blocks, channel_axis_of
 from uqconvert.engine.graph.rewriting import Wrapper, is_within, join, module_at, replace_module, substituted
 from uqconvert.engine.graph.survey import Site, Survey
 from uqconvert.engine.graph.tracing import Leaf
 from uqconvert.engine.noise import Draw, Variation
-from uqconvert.engine.sampler import Criterion, NetworkSampler, Sampler
+from uqconvert.engine.sampler import Criterion, NetworkSampler
 from uqconvert.errors import MAX_MEMBERS, UQError
 from uqconvert.messages import note
 from uqconvert.methods.base import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
+from uqconvert.methods.shared.posterior.last_layer import features_and_outputs, is_matrix, matrix_of, tensors_of
 from uqconvert.model.predictor import Predictor
 from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
@@ -32,6 +34,11 @@ from uqconvert.training.statistics import freeze_statistics
 
 # Statistics follow mixed inputs within a few steps, and the weights take far longer to suit them.
 _LONG_RUN = 1000
+# The kind of edit of a head that a regression can fit. That holds the square of the head's width in memory.
+_LINEAR_HEAD, _WIDEST_HEAD = "linear-head", 4096
+_EXAMPLES_TO_SEPARATE, _ROWS_TO_SEPARATE, _ROWS_PER_BATCH = 1024, 2**16, 4096
+# Heads that recover less of the difference between their inputs than this have not been told apart.
+_LEAST_RECOVERED = 0.5
 
 
 @dataclass(frozen=True)
@@ -102,20 +109,77 @@ class MIMOSampler(NetworkSampler):
     input_repetition: float
     batch_repetition: int
 
+    @property
+    def heads(self) -> Heads:
+        heads = self.variations[0]
+        assert isinstance(heads, Heads)
+        return heads
+
+    def mixing(self, pairing: Pairing) -> AbstractContextManager[None]:
+        """Within this block, the members get different rows of a batch."""
+        entrances = next(module for module in self.net.modules() if isinstance(module, Entrances))
+        return substituted([(entrances, "pairing", pairing)])
+
     def loss(self, inputs: Inputs, criterion: Criterion) -> Tensor:
         repeated = torch.arange(inputs.batch_size).repeat(self.batch_repetition)
         pairing = Pairing(self.members, self.input_repetition, int(torch.randint(2**31, ())))
-        entrances = next(module for module in self.net.modules() if isinstance(module, Entrances))
-        with self.runner.lock, substituted([(entrances, "pairing", pairing)]):
+        with self.runner.lock, self.mixing(pairing):
             outputs = self.training_draws(inputs.rows(repeated), range(self.members))
         rows = repeated[pairing.rows(len(repeated))]
         return torch.stack([criterion(*own) for own in zip(outputs, rows, strict=True)]).mean()
 
 
-@documented('model = uq.finetune(uq.convert(net, uq.MIMO()), "train/", epochs=20)')
+@torch.no_grad()
+def separate_heads(sampler: MIMOSampler, path: str, batches: Iterable[Inputs]) -> float:
+    """Fit each head, by ridge regression on mixed features, to what the source's gives for that member's input.
+
+    Only the heads' differences from their mean are fitted, so the mean stays the source's head. Returns the share
+    of the differences between the members' targets that the heads recover.
+    """
+    tensors = [*sampler.heads.values]
+    source = matrix_of([values[0] for values in tensors]).cpu().double()
+    mixed, own = (
+        torch.cat(parts, -2).double() for parts in zip(*_mixed_and_own(sampler, path, batches), strict=True)
+    )
+    if not (mixed.isfinite().all() and own.isfinite().all()):
+        return 1.0  # The first training step reports it.
+    wanted, (rows, width) = (own - own.mean(0)) @ source.T, mixed.shape
+    # The fewer the examples, the closer the heads stay. A bias is the last column, and is free.
+    gram = mixed.T @ mixed / rows
+    ridge = mixed.var(0, correction=0).mean() * (0.01 + 0.1 * width / rows) + 1e-9 * gram.trace() + 1e-30
+    gram.diagonal()[: tensors[0][0, 0].numel()] += ridge
+    changes = torch.linalg.solve(gram, mixed.T @ wanted / rows)
+    for member, change in enumerate(changes):
+        for values, part in zip(tensors, tensors_of(change.T, [each[0] for each in tensors]), strict=True):
+            values[member] += part.to(values)
+    return 1 - ((wanted - mixed @ changes).square().sum() / wanted.square().sum().clamp_min(1e-30)).item()
+
+
+def _mixed_and_own(
+    sampler: MIMOSampler, path: str, batches: Iterable[Inputs]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The head's features for mixed inputs, [rows, width], and for each member's alone, [members, rows, width]."""
+    examples = rows = 0
+    for inputs in batches:
+        pairing, size = Pairing(sampler.members, 0.0, seed=examples), inputs.batch_size
+        alone, _ = features_and_outputs(sampler, path, inputs, plain=True)
+        with sampler.runner.lock, sampler.mixing(pairing):
+            mixed, _ = features_and_outputs(sampler, path, inputs, plain=True)
+        kept = slice(None, None, len(mixed) // _ROWS_PER_BATCH | 1)
+        own = torch.arange(len(mixed)).view(size, -1)[pairing.rows(size)].flatten(1)[:, kept]
+        yield mixed[kept].cpu(), alone[own].cpu()
+        examples, rows = examples + size, rows + own.shape[1]
+        if examples >= _EXAMPLES_TO_SEPARATE or rows >= _ROWS_TO_SEPARATE:
+            return
+
+
+@documented('model = uq.finetune(uq.convert(net, uq.MIMO()), "train/")')
 @dataclass(frozen=True, kw_only=True)
-class MIMO(Method[Sampler]):
-    """Train one network to answer for several inputs at once. It needs a longer fine-tune than the others."""
+class MIMO(Method[MIMOSampler]):
+    """Train one network to answer for several inputs at once, which are mixed at its last block.
+
+    --start all mixes them at the first layer, as the paper does, which takes a far longer fine-tune.
+    """
 
     name = "mimo"
     needs_likelihood = "it mixes several inputs, and needs a head for each"
@@ -132,6 +196,16 @@ class MIMO(Method[Sampler]):
         1, "How many times each example stands in its batch.", at_least=1, at_most=64
     )
 
+    def first_module(self, survey: Survey) -> str:
+        """The last block that can mix. Every layer after it would have to learn to keep the inputs apart."""
+        if not (self.start or self.include) and (head := survey.head()) is not None:
+            for block in reversed(blocks(survey)):
+                chosen = Region(block, (), self.exclude)
+                with suppress(UQError):
+                    if block.order < head.order and block in chosen:
+                        return _entrance(survey, block, head).path
+        return super().first_module(survey)
+
     def plan(self, survey: Survey, region: Region) -> Plan:
         layers, head = usable(survey.layers("linear", "conv"), region)[0], survey.head()
         if head is None or head not in layers[1:]:
@@ -145,9 +219,9 @@ class MIMO(Method[Sampler]):
         settings = {"channels": shape[axis], "trailing": len(shape) - axis - 1}
         edits = (
             Edit(entrance.path, f"takes {self.members} inputs", settings),
-            Edit(head.path, f"gives {self.members} outputs"),
+            Edit(head.path, f"gives {self.members} outputs", kind=_LINEAR_HEAD * _is_linear(survey, head)),
         )
-        return Plan(edits, notes=("The members are the same until a fine-tune, which should be long.",))
+        return Plan(edits, notes=("The members are the same until a fine-tune.",))
 
     def needs_new_statistics(self) -> bool:
         return True
@@ -155,7 +229,7 @@ class MIMO(Method[Sampler]):
     def lacks_spread_until_trained(self) -> bool:
         return True
 
-    def build(self, setup: Setup) -> Sampler:
+    def build(self, setup: Setup) -> MIMOSampler:
         net, (first, head) = setup.net, setup.plan.edits
         setup.train_region()
         module_at(net, head.path).requires_grad_(False)
@@ -168,16 +242,22 @@ class MIMO(Method[Sampler]):
         sampler.input_repetition, sampler.batch_repetition = self.input_repetition, self.batch_repetition
         return sampler
 
-    def fit(self, model: Predictor[Sampler], run: Run) -> None:
+    def fit(self, model: Predictor[MIMOSampler], run: Run) -> None:
+        sampler, head = model.sampler, model.plan.edits[1]
+        are_apart = any((values != values[0]).any() for values in sampler.heads.values)
+        if not are_apart and head.kind == _LINEAR_HEAD:
+            batches = (model.inputs(x) for x, _ in run.batches("heads", augment=True))
+            are_apart = separate_heads(sampler, head.path, batches) >= _LEAST_RECOVERED
         if (steps := run.steps_per_epoch() * run.recipe.epochs) < _LONG_RUN:
             freeze_statistics(model, True)
-            note(
-                f"mimo's members need thousands of steps to part, and this run has {steps}. Expect little epistemic "
-                "signal, or raise --finetune (epochs=)."
-            )
+            if not are_apart:
+                note(
+                    f"mimo's heads cannot tell their inputs apart yet. That takes thousands of steps, and this run has "
+                    f"{steps}, so expect little epistemic signal. Use more data, a later --start or a longer --finetune."
+                )
         run.train()
 
-    def param_groups(self, model: Predictor[Sampler], lr: float) -> list[dict[str, Any]]:
+    def param_groups(self, model: Predictor[MIMOSampler], lr: float) -> list[dict[str, Any]]:
         """The loss is a mean over the members, which leaves each one's own weights 1 / M of a gradient."""
         own = [module for module in model.modules() if isinstance(module, Entrances | Heads)]
         return with_own_rate(super().param_groups(model, lr), own, lr * self.members)
@@ -199,6 +279,18 @@ def _entrance(survey: Survey, first: Site, head: Site) -> Site:
         f"mimo cannot mix its inputs at {first.path}: some of the input goes around it, it runs twice, "
         "or its first axis is not the batch.",
         "Set start to a layer or block that all of the input passes through, or use batch-ensemble.",
+    )
+
+
+def _is_linear(survey: Survey, head: Site) -> bool:
+    """Whether the head is a matrix of moderate width, with a bias at most, on features that have the batch first."""
+    parameters = dict(module_at(survey.net, head.path).named_parameters())
+    return (
+        list(parameters) in (["weight"], ["weight", "bias"])
+        and parameters["weight"][0].numel() <= _WIDEST_HEAD
+        and head.use == "called"
+        and is_matrix(survey.net, head.path)
+        and _has_batch_first(head)
     )
 
 

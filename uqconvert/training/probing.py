@@ -85,8 +85,8 @@ def linear_probe(
     return (weight / scale).detach(), (bias - weight @ mean / scale).detach()
 
 
-def minimise(loss: Callable[[], Tensor], *values: Tensor) -> None:
-    optimizer = torch.optim.LBFGS(values, max_iter=_STEPS, history_size=10, line_search_fn="strong_wolfe")
+def minimise(loss: Callable[[], Tensor], *values: Tensor, steps: int = _STEPS) -> None:
+    optimizer = torch.optim.LBFGS(values, max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         optimizer.zero_grad()

@@ -22,6 +22,7 @@ from uqconvert.messages import note, progress, warn
 from uqconvert.methods.base import Setup
 from uqconvert.methods.hmc.chains import Chain, Hamiltonian, RandomWalk, effective_sample_size, r_hat
 from uqconvert.methods.hmc.targets import HeadTarget, NetworkTarget, Target
+from uqconvert.methods.hmc.tempering import fit_tempering
 from uqconvert.methods.shared.posterior.coverage import (
     covered_names,
     require_new_head_covered,
@@ -61,7 +62,7 @@ class HMCSampler(StoredSampler):
 @documented('model = uq.finetune(uq.convert(net, uq.HMC(start="head")), "train/")')
 @dataclass(frozen=True, kw_only=True)
 class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
-    """Sample the exact posterior of the last layer, or with --start all of a small network."""
+    """Sample the posterior of the last layer, or with --start all of a small network."""
 
     name = "hmc"
     needs_likelihood = "it samples from the posterior of a likelihood"
@@ -83,6 +84,12 @@ class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
     draws: int = option(150, "The draws in each chain after those.", at_least=4)
     steps: int = option(
         16, "The most leapfrog steps in a trajectory, or the random-walk proposals for each draw.", at_least=1
+    )
+    tempering: float | None = option(
+        None,
+        "The power of the likelihood; 1 gives the exact posterior. Default: fitted for a classifier's own head.",
+        above=0,
+        at_most=1,
     )
     max_tflop: float = option(100.0, "Refuse a run that needs more trillion operations than this.", above=0)
 
@@ -126,6 +133,15 @@ class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
         self._check_size(model.sampler, run)
         target = _target(model.sampler, run)
         target.sampler.sets.clear()
+        if self.tempering is not None:
+            target.temper(self.tempering)
+        elif isinstance(target, HeadTarget) and model.task.has_classes and self._is_about_source(model):
+            fit_tempering(target, examples_in(run), run.seed)
+            if target.tempering < 1:
+                note(
+                    f"The likelihood is tempered to the power {target.tempering:.3g}, which widens the posterior and "
+                    "costs little on this data. --tempering 1 (tempering=1) gives the exact posterior."
+                )
         with progress("Sampling", self.chains * (self.warmup + self.draws), run.show_progress) as show:
 
             def advance(status: str) -> None:
@@ -140,13 +156,15 @@ class HMC(MethodWithPrior[HMCSampler], MethodWithoutTraining[HMCSampler]):
             "r_hat": r_hat(watched).max().item(),
             "effective_sample_size": effective_sample_size(watched).min().item(),
         }
-        model.remember(diagnostics=diagnostics, sample_share=1.0)
+        model.remember(diagnostics=diagnostics | {"tempering": target.tempering}, sample_share=1.0)
         _report(**diagnostics)
 
     def noise_levels(self, model: Predictor[StoredSampler], data: Data) -> NoiseLevels | None:
+        return levels_towards_source(model) if self._is_about_source(model) else None
+
+    def _is_about_source(self, model: Predictor[StoredSampler]) -> bool:
         """A new head has no source to go back to, and a prior that the user chose is theirs."""
-        has_default_prior = self.prior_std is None and self.prior_mean == "source"
-        return levels_towards_source(model) if has_default_prior and model.plan.head is None else None
+        return self.prior_std is None and self.prior_mean == "source" and model.plan.head is None
 
     def _run_chain(
         self, target: Target, number: int, seed: int, advance: Callable[[str], None]

@@ -34,9 +34,13 @@ _OUTPUTS_WATCHED = 64
 
 
 class Target(ABC):
-    """`parts` is the data, in pieces of (what `outputs` takes, the targets). Chains start `jitter` from 0."""
+    """`parts` is the data, in pieces of (what `outputs` takes, the targets). Chains start `jitter` from 0.
+
+    The likelihood is raised to the power `tempering`.
+    """
 
     jitter: float
+    tempering: float = 1.0
     parts: list[tuple[Any, Tensor]]
 
     def __init__(self, sampler: StoredSampler, prior: Prior, task: Task) -> None:
@@ -48,6 +52,9 @@ class Target(ABC):
 
     @abstractmethod
     def outputs(self, weights: list[Tensor], part: Any) -> Tensor: ...
+
+    def temper(self, power: float) -> None:
+        self.tempering = power
 
     def start(self, generator: torch.Generator) -> Tensor:
         size = sum(tensor.numel() for tensor in self.source)
@@ -70,7 +77,7 @@ class Target(ABC):
     def _terms(self, weights: list[Tensor]) -> Iterator[Tensor]:
         yield self.prior.energy(weights)
         for part, targets in self.parts:
-            yield self.task.likelihood.total_nll(self.outputs(weights, part), targets)
+            yield self.tempering * self.task.likelihood.total_nll(self.outputs(weights, part), targets)
 
     def watched(self, z: Tensor) -> Tensor:
         """Some outputs, for the diagnostics. Weights would never mix, since many give the same function."""
@@ -95,9 +102,15 @@ class HeadTarget(Target):
             pieces.append((Inputs((features.view(len(outputs), *outputs.shape[2:], -1),)), targets))
         self.parts = [(each.args[0], targets) for each, targets in _joined(pieces, _FEATURES_AT_ONCE)]
         basis, self.centre = factors.decomposed(), matrix_of(self.source)
-        self.output_basis, self.feature_basis, self.widths = (
-            each.to(self.centre) for each in (basis.outputs, basis.features, (basis.values + 1).rsqrt())
+        self.output_basis, self.feature_basis, self.curvature = (
+            each.to(self.centre) for each in (basis.outputs, basis.features, basis.values)
         )
+        self.rows = factors.rows
+        self.temper(1.0)
+
+    def temper(self, power: float) -> None:
+        super().temper(power)
+        self.widths = (power * self.curvature + 1).rsqrt()
 
     def weights(self, z: Tensor) -> list[Tensor]:
         deviation = self.output_basis @ (z.view_as(self.widths) * self.widths) @ self.feature_basis.T

@@ -27,7 +27,7 @@ _RESIZES = (("nearest", None), ("bilinear", False), ("bilinear", True), ("bicubi
 def head_link(survey: Survey) -> Literal["direct", "resized", "tokens"] | None:
     """How the last layer's output becomes the network's; None if that is more than a change of shape or size."""
     site = survey.head()
-    if site is None or not _is_matrix(survey.net, site.path):
+    if site is None or not is_matrix(survey.net, site.path):
         return None
     planted, output = _planted_and_output(survey, site.path)
     if len(planted) == 1 and output.ndim == 3 and agree(planted[0].movedim(1, -1), output):
@@ -43,7 +43,8 @@ def head_link(survey: Survey) -> Literal["direct", "resized", "tokens"] | None:
     return None
 
 
-def _is_matrix(net: nn.Module, path: str) -> bool:
+def is_matrix(net: nn.Module, path: str) -> bool:
+    """Whether the layer is one dense product, with a weight that no other layer shares."""
     layer, name = module_at(net, path), join(path, "weight")
     dense = getattr(layer, "groups", 1) == 1 and not getattr(layer, "transposed", False)
     return dense and is_plain_linear(layer) and len(slots_of(net, [name])[name]) == 1
