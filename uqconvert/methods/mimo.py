@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqconvert.calibration.noise import NoiseLevels
+from uqconvert.data.base import Data
 from uqconvert.engine.graph.copying import scratch_copy
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.plan import Edit, Plan
@@ -27,6 +29,7 @@ from uqconvert.messages import note
 from uqconvert.methods.base import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
 from uqconvert.methods.shared.posterior.last_layer import features_and_outputs, is_matrix, matrix_of, tensors_of
+from uqconvert.methods.shared.posterior.stored import scaled_levels
 from uqconvert.model.predictor import Predictor
 from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
@@ -184,9 +187,10 @@ class MIMO(Method[MIMOSampler]):
     name = "mimo"
     needs_likelihood = "it mixes several inputs, and needs a head for each"
     takes_graphs = False
+    sets_own_noise = True
     default_start = "all"
     # Every batch of mixed inputs pulls the network away from the source in the same direction.
-    recipe = Recipe(lr=0.01, epochs=1, trial_reach=6.0)
+    recipe = Recipe(lr=0.01, epochs=1, distil=0.5, softening=1.0, trial_reach=6.0)
 
     members: int = option(2, "The number of inputs and of heads.", at_least=2, at_most=MAX_MEMBERS)
     input_repetition: float = option(
@@ -256,6 +260,12 @@ class MIMO(Method[MIMOSampler]):
                     f"{steps}, so expect little epistemic signal. Use more data, a later --start or a longer --finetune."
                 )
         run.train()
+        model.remember(head_share=1.0)
+
+    def noise_levels(self, model: Predictor[MIMOSampler], data: Data) -> NoiseLevels:
+        """Shares of the heads' distance from their mean."""
+        heads = [*model.sampler.heads.values]
+        return scaled_levels(model, "head_share", heads, lambda _, values, by: mean_of(values).lerp(values, by))
 
     def param_groups(self, model: Predictor[MIMOSampler], lr: float) -> list[dict[str, Any]]:
         """The loss is a mean over the members, which leaves each one's own weights 1 / M of a gradient."""

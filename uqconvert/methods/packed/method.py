@@ -24,7 +24,8 @@ from uqconvert.model.predictor import Predictor
 from uqconvert.options import documented, option
 from uqconvert.training.loop import Recipe, Run
 
-_DEFAULT_SHARE = 7 / 8
+# A fine-tune on little data repairs next to nothing, so the cut itself must do no harm.
+_DEFAULT_SHARE = 15 / 16
 _REMEDY = "Start later, leave unusual layers out with exclude, or use batch-ensemble."
 
 
@@ -44,7 +45,7 @@ class Packed(Method[PackedSampler]):
 
     members: int = option(4, "The number of members.", at_least=2, at_most=MAX_MEMBERS)
     alpha: float | None = option(
-        None, "The width of all members together, in source widths. Default: 7/8 for each member.", above=0
+        None, "The width of all members together, in source widths. Default: 15/16 for each member.", above=0
     )
     gamma: int = option(1, "The number of subgroups in each member's hidden layers.", at_least=1)
 

@@ -1,5 +1,7 @@
 """Choose the channels that each member keeps."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +20,8 @@ def choose_cuts(flow: Flow, members: int, share: float, gamma: int, head: str) -
     while True:
         kept = np.ones((members, len(units)), dtype=bool)
         for pool in flow.ledger.pools(units, _free_units(flow, units)):
-            count = min(max(round(len(pool) * share / gamma), 1) * gamma, len(pool))
+            # A half rounds down, so that the default share still cuts a layer of 8 channels.
+            count = min(max(math.ceil(len(pool) * share / gamma - 0.5), 1) * gamma, len(pool))
             kept[:, pool] = deal(importance[pool], count, members)
         kept = kept[:, units]
         if not _protect_uneven_groups(flow, kept):
