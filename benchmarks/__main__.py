@@ -1,15 +1,19 @@
-"""`python -m benchmarks NAME [DATA] [options]`
+"""`python -m benchmarks NAME [DATA] [options] [--record FILE]`, or `python -m benchmarks --update-docs`
 
 A benchmark is a module with `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from benchmarks.harness.pages import update_docs
+
 # The summaries are here so that the list does not wait for torch.
 BENCHMARKS = {
+    "abnn": ("quality", "ABNN beside torch-uncertainty's, and with its authors' recipe"),
     "beyond-temperature": ("quality", "Views, duo and lora-ensemble beside a temperature"),
     "camvid": ("quality", "Segmentation, with two classes left out as anomalies"),
     "cifar10": ("quality", "Every method on the public ResNet-20"),
@@ -32,6 +36,7 @@ BENCHMARKS = {
     "decoding": ("speed", "Images a second, with threads and without"),
     "fewer-draws": ("speed", "What mean_draws saves, and what it loses"),
     "memory": ("speed", "Peak memory against the number of draws and of images"),
+    "operators": ("speed", "The operators, copies and waits of one call"),
     "speed": ("speed", "Sampling beside the peers, and beside the least that it can cost"),
     "tables": ("speed", "Peak memory against a file's rows, and reading time against its columns"),
     "text-speed": ("speed", "DistilBERT beside transformers' pipeline"),
@@ -48,10 +53,14 @@ def module_of(name: str) -> str:
 
 def main(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
-        print("usage: python -m benchmarks NAME [DATA] [options]\n\nNAME --help says what one needs.\n")
+        print("usage: python -m benchmarks NAME [DATA] [options]\n\nNAME --help says what one needs.")
+        print("--update-docs makes the tables of the docs from benchmarks/recorded.\n")
         print(*(f"  {name:20}{summary}" for name, (_, summary) in BENCHMARKS.items()), sep="\n")
         return
     name, *rest = words
+    if name == "--update-docs":
+        update_docs()
+        return
     if name not in BENCHMARKS:
         print(f"There is no benchmark '{name}'. `python -m benchmarks` lists them.", file=sys.stderr)
         sys.exit(2)
@@ -62,7 +71,17 @@ def main(words: Sequence[str]) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     module.add_arguments(parser)
-    module.run(parser.parse_args(rest))
+    parser.add_argument("--record", metavar="FILE", help="keep the tables in benchmarks/recorded/FILE.json")
+    arguments = parser.parse_args(rest)
+    if arguments.record is None:
+        module.run(arguments)
+        return
+    if not re.fullmatch(r"[\w-]+", arguments.record):
+        parser.error("--record takes a name of letters, digits and hyphens, with no folder or suffix")
+    from benchmarks.harness.recording import recording  # imports torch, which the list does not wait for
+
+    with recording(arguments.record, words, arguments):
+        module.run(arguments)
 
 
 if __name__ == "__main__":
