@@ -1,3 +1,6 @@
+import warnings
+from types import SimpleNamespace
+
 import pytest
 import torch
 from methods import linear_regression as blr
@@ -63,6 +66,42 @@ def test_a_whole_network_gives_the_exact_posterior_too():
         blr.drawn_weights(blr.fit(model, exact)), exact.mean, exact.covariance
     )
     assert mean_error < 0.2 and covariance_error < 0.25
+
+
+def test_tempering_gives_the_posterior_of_that_much_less_data():
+    """Each row four times, at the power of a quarter."""
+    exact = blr.problem()
+    options = {"members": 200, "draws": 100, "warmup": 30, "steps": 3, "tempering": 0.25}
+    model = blr.converted("hmc", torch.zeros(3), copies=3, **options, **PRIOR)
+    repeated = SimpleNamespace(x=exact.x.repeat(4, 1), y=exact.y.repeat(4, 1))
+    mean_error, covariance_error = blr.errors(
+        blr.drawn_weights(blr.fit(model, repeated)), exact.mean, exact.covariance
+    )
+    assert mean_error < 0.2 and covariance_error < 0.25
+
+
+@pytest.mark.parametrize(
+    ("examples", "shift", "options", "power"),
+    [
+        (4000, 0, {}, 0.25),
+        (1500, 0, {}, 1),
+        (4000, 1, {}, 1),
+        (4000, 0, {"tempering": 1}, 1),
+        (4000, 0, {"prior_std": 1.0}, 1),
+    ],
+    ids=["memorised", "little data", "data that teaches", "asked to be exact", "a prior of the user's"],
+)
+def test_the_fitted_tempering_widens_only_a_posterior_that_its_data_leaves_alone(examples, shift, options, power):
+    net, x = nn.Sequential(nn.Linear(4, 3)), batch((4,), examples)
+    with torch.no_grad():
+        # Small weights give a narrow prior, which only the whole weight of the data can overcome.
+        for parameter in filled(net).parameters():
+            parameter.mul_(0.05 if shift else 20)
+        y = (net(x).argmax(1) + shift) % 3
+    model = uq.convert(net, "hmc", members=4, chains=1, warmup=4, draws=4, steps=2, **options)
+    with warnings.catch_warnings(action="ignore", category=uq.UQWarning):
+        uq.finetune(model, (x, y), batch_size=1000, progress=False)
+    assert model.record["diagnostics"]["tempering"] == power
 
 
 def test_the_diagnostics_match_an_autoregressive_chain():

@@ -7,10 +7,12 @@ import transformers
 from grids import pairs
 from networks import TinyResNet, batch, filled, vit
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import uqconvert as uq
 from uqconvert.methods.lora_ensemble import LowRankLayer, MemberHead
+from uqconvert.training.probing import linear_probe
 
 
 def strided():
@@ -49,6 +51,36 @@ def test_each_member_learns_its_own_head_and_the_backbone_stays():
     assert len(heads.weight.unique(dim=0)) == 4 and (model.predict(x).label == labels).float().mean() > 0.7
     kept = {name.replace(".inner", ""): value for name, value in model.sampler.net.state_dict().items()}
     assert all(torch.equal(kept[name], value) for name, value in net.state_dict().items() if "fc" not in name)
+
+
+def separable(count, seed):
+    x = batch((6,), count, seed)
+    return x, (x[:, :3] + 0.3 * batch((3,), count, seed + 10)).argmax(1)
+
+
+def new_task(**training):
+    net = filled(nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 4)))
+    model = uq.convert(net, "lora-ensemble", example_input=batch((6,)), num_classes=3, start="all")
+    x, y = separable(200, 1)
+    probe = linear_probe(net[0](x).detach(), y, 3, model.task.likelihood)
+    uq.finetune(model, (x, y), 1, progress=False, precision=None, **training)
+    return model, lambda x: F.linear(net[0](x), *probe).detach()
+
+
+def test_new_heads_start_from_the_linear_probe():
+    (model, probe), (x, _) = new_task(lr=1e-9), separable(300, 2)
+    assert (model.predict(x).label == probe(x).argmax(1)).float().mean() > 0.97
+
+
+def test_calibration_goes_back_to_the_probe_where_training_did_harm_and_a_file_can_too(tmp_path):
+    (model, probe), (x, y) = new_task(lr=1.0), separable(1000, 2)
+    reference = F.cross_entropy(probe(x), y)
+    assert F.nll_loss(model.predict(x).log_probs, y) > 1.5 * reference
+    uq.save(model, tmp_path / "m.safetensors")
+    loaded = uq.load(tmp_path / "m.safetensors", base=nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 4)))
+    uq.calibrate(loaded, separable(600, 3), coverage=None, false_alarm=None)
+    assert loaded.record["update_share"] < 1
+    assert F.nll_loss(loaded.predict(x).log_probs, y) < reference + 0.02
 
 
 @pytest.mark.parametrize(("name", "classes"), pairs(["resnet18", "vit_tiny_patch16_224"], [None, 10]))

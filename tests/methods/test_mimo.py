@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import uqconvert as uq
-from uqconvert.methods.mimo import Pairing
+from uqconvert.methods.mimo import Pairing, separate_heads
 
 
 def convnet(first):
@@ -80,15 +80,57 @@ def test_each_head_learns_to_answer_for_its_own_input():
 
 
 @pytest.mark.parametrize(("long_run", "adapts"), [(17, False), (16, True)])
-def test_only_a_long_run_takes_the_statistics_of_mixed_inputs(monkeypatch, caplog, long_run, adapts):
+def test_only_a_long_run_takes_the_statistics_of_mixed_inputs(monkeypatch, long_run, adapts):
     monkeypatch.setattr("uqconvert.methods.mimo._LONG_RUN", long_run)
     x = batch((2,), 1024)
     source = filled(nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))).eval()
     model = uq.convert(source, "mimo")
+    uq.finetune(model, (x, (x[:, 0] > 0).long()), progress=False)
+    assert torch.equal(model.sampler.net[1].running_var, source[1].running_var) != adapts
+
+
+@pytest.mark.parametrize(("width", "noted"), [(32, False), (1, True)])
+def test_a_short_run_says_when_the_heads_cannot_tell_their_inputs_apart(caplog, width, noted):
+    x = batch((2,), 256)
+    model = uq.convert(filled(nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 2))), "mimo", members=3)
     with caplog.at_level("INFO", "uqconvert"):
         uq.finetune(model, (x, (x[:, 0] > 0).long()), progress=False)
-    assert torch.equal(model.sampler.net[1].running_var, source[1].running_var) != adapts
-    assert ("this run has 16" in caplog.text) != adapts
+    assert ("this run has 4" in caplog.text) == noted
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("maps", [False, True])
+def test_separated_heads_answer_for_their_own_inputs_and_their_mean_is_the_source(maps, bias):
+    """The layers are linear and each member's channels span the input, so an exact answer exists."""
+    layers = (nn.Conv1d(2, 48, 1, bias=False), nn.Conv1d(48, 3, 1, bias=bias))
+    source = filled(nn.Sequential(*layers, *[nn.Flatten()] * (not maps)))
+    x, new = (batch((2, 5 if maps else 1), 200, seed=seed) for seed in (1, 2))
+    model = uq.convert(source, "mimo", example_input=x, task="segmentation" if maps else "classification")
+    sampler, pairing = model.sampler, Pairing(2, 0, seed=5)
+    assert separate_heads(sampler, "1", map(model.inputs, x.split(50))) > 0.99
+    with torch.no_grad():
+        assert_close(model.sample(new).mean(0), source(new), atol=1e-5, rtol=1e-4)
+        with sampler.mixing(pairing):
+            answers = model.sample(new, fast=False)
+        wanted = source(new)[pairing.rows(200)]
+    # What the heads share is the source's answer to the mixture. They differ as their inputs do.
+    errors = (answers[0] - answers[1]) - (wanted[0] - wanted[1])
+    assert errors.norm() < 0.05 * (wanted[0] - wanted[1]).norm()
+
+
+def test_heads_that_are_apart_are_not_separated_again():
+    x = batch((6,), 64)
+    model, data = uq.convert(filled(mlp()), "mimo", example_input=x), (x, torch.arange(64) % 4)
+    before = uq.finetune(model, data, progress=False).sample(x)
+    assert_close(uq.finetune(model, data, lr=1e-12, progress=False).sample(x), before)
+
+
+@pytest.mark.parametrize(
+    ("options", "entrance"), [({}, "layer2.0"), ({"start": "all"}, "conv1"), ({"exclude": ("layer2",)}, "layer1.1")]
+)
+def test_the_inputs_are_mixed_at_the_last_block_unless_the_user_chooses(options, entrance):
+    model = uq.convert(filled(TinyResNet()), "mimo", example_input=batch((3, 8, 8)), **options)
+    assert model.plan.edits[0].path == entrance
 
 
 def test_a_later_start_mixes_at_the_whole_block_and_all_before_the_head_runs_once():

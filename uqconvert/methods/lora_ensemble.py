@@ -2,30 +2,46 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from uqconvert.calibration.noise import NoiseLevels
+from uqconvert.data.base import Data
 from uqconvert.engine.graph.plan import Edit, Plan, Skip
 from uqconvert.engine.graph.regions import Region
-from uqconvert.engine.graph.rewriting import Wrapper, join, module_at, replace_module
+from uqconvert.engine.graph.rewriting import Wrapper, join, module_at, replace_module, tensor_at
 from uqconvert.engine.graph.survey import Site, Survey
 from uqconvert.engine.noise import Draw, NoiseLayer, Variation
 from uqconvert.engine.sampler import NetworkSampler, Sampler
 from uqconvert.errors import MAX_MEMBERS
 from uqconvert.methods.base import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
+from uqconvert.methods.shared.posterior.stored import scaled_levels
 from uqconvert.methods.shared.rank_one import widths
+from uqconvert.model.loop import inputs_of, some_of
 from uqconvert.model.predictor import Predictor
 from uqconvert.options import documented, option
-from uqconvert.training.loop import Recipe
+from uqconvert.training.loop import Recipe, Run
+from uqconvert.training.probing import (
+    EXAMPLES_FOR_PROBE,
+    classifies_whole_inputs,
+    head_feature,
+    probe_with_gain,
+    read_feature,
+    set_head,
+)
 
 _CONVOLUTIONS = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
 _HIGHEST_RANK, _SHARE_ADDED, _HEAD_RATE = 8, 0.045, 3
+_PROBE_GAINS = (1.25, 1.5, 1.75, 2.0, 2.5, 3.0)
+# The share of what the members have learnt beyond the probe. Only a model that began at a probe has one.
+_SHARE = "update_share"
+T = TypeVar("T")
 _NEW_TASK = Recipe(
     optimizer="adam", lr=1e-3, epochs=3, batch_size=32, augment=False, max_gradient_norm=1.0, fewest_steps=90
 )
@@ -73,6 +89,12 @@ class MemberHead(Variation):
         self.path, noise = path, torch.randn(members, *head.weight.shape).to(head.weight)
         self.weight = nn.Parameter(head.weight.detach() + 0.01 * (noise - noise.mean(0)))
         self.bias = nn.Parameter(stacked(head.bias, members))
+
+    @torch.no_grad()
+    def move_to(self, weight: Tensor, bias: Tensor) -> None:
+        """Give the heads this mean. They stay as far apart as they were."""
+        for values, mean in ((self.weight, weight), (self.bias, bias)):
+            values += mean.to(values).view_as(values[0]) - mean_of(values)
 
     def names(self) -> Sequence[str]:
         return [join(self.path, name) for name in ("weight", "bias")]
@@ -146,9 +168,55 @@ class LoraEnsemble(Method[Sampler]):
     def recipe_for(self, model: Predictor[Sampler]) -> Recipe:
         return _NEW_TASK if model.origin.output is None else self.recipe
 
+    def fit(self, model: Predictor[Sampler], run: Run) -> None:
+        has_probe = _SHARE in model.fitted.facts or _start_from_probe(model, run)
+        run.train()
+        if has_probe:
+            model.remember(**{_SHARE: 1.0})
+
+    def noise_levels(self, model: Predictor[Sampler], data: Data) -> NoiseLevels | None:
+        """Shares of the way from the probe, which the network's own head holds, to the trained members."""
+        if _SHARE not in model.fitted.facts or (net := model.sampler.source_net()) is None:
+            return None
+        (heads,), ups = _heads(model), [each.up for each in model.modules() if isinstance(each, _Update)]
+        starts = [*(tensor_at(net, name) for name in heads.names()), *(0.0 for _ in ups)]
+        return scaled_levels(
+            model,
+            _SHARE,
+            [heads.weight, heads.bias, *ups],
+            lambda index, values, by: starts[index] + by * (values - starts[index]),
+        )
+
+    def limit_noise(self, model: Predictor[Sampler], train: Data) -> None:
+        """Training data cannot show whether the members are better than the probe."""
+
     def param_groups(self, model: Predictor[Sampler], lr: float) -> list[dict[str, Any]]:
-        heads = [module for module in model.modules() if isinstance(module, MemberHead)]
-        return with_own_rate(super().param_groups(model, lr), heads, lr * _HEAD_RATE)
+        return with_own_rate(super().param_groups(model, lr), _heads(model), lr * _HEAD_RATE)
+
+
+def _heads(model: Predictor[Sampler]) -> list[MemberHead]:
+    return [module for module in model.sampler.modules() if isinstance(module, MemberHead)]
+
+
+def _in_time(batches: Iterable[T], run: Run) -> Iterator[T]:
+    for batch in batches:
+        run.check_time()
+        yield batch
+
+
+def _start_from_probe(model: Predictor[Sampler], run: Run) -> bool:
+    """Move a classifier's new heads to the linear probe. Returns whether there is such a probe."""
+    if not (model.fitted.untrained_head and _heads(model) and model.task.has_likelihood):
+        return False
+    if not classifies_whole_inputs(model) or (feature := head_feature(model)) is None:
+        return False
+    batches = inputs_of(model, some_of(run.data, EXAMPLES_FOR_PROBE), "Reading the features" * run.show_progress)
+    x, y = read_feature(model, feature, _in_time(batches, run), run.precision)
+    weight, bias, gain = probe_with_gain(x, y, model.task.outputs, model.task.likelihood, _PROBE_GAINS)
+    set_head(model, gain * weight, gain * bias)
+    # The members start without the gain, since a head that is sure of the training data leaves them little to learn.
+    _heads(model)[0].move_to(weight, bias)
+    return True
 
 
 def _fault(site: Site, layer: Any) -> str | None:

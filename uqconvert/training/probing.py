@@ -1,6 +1,6 @@
 """The linear probe: a new head, fitted as a logistic regression on frozen features."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,34 @@ def classifies_whole_inputs(model: Predictor[Sampler]) -> bool:
     return model.task.has_classes and model.sampler.centre(model.probe_inputs()).ndim <= 2
 
 
+def head_feature(model: Predictor[Sampler]) -> Feature | None:
+    """What enters the new head, as one vector for each example. None if that cannot be read."""
+    net, edit = model.sampler.source_net(), model.plan.head
+    assert net is not None and edit is not None
+    sites = [site for site in choose_features(survey(net, model.probe_inputs())) if site.name == HEAD]
+    if [(site.path, site.group) for site in sites] != [(edit.path, 1)]:
+        return None
+    return Feature(edit.path, sites[0].pooled)
+
+
+def read_feature(
+    model: Predictor[Sampler],
+    feature: Feature,
+    batches: Iterable[tuple[Inputs, Tensor | None]],
+    precision: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    """The feature's values [examples, width] with noise off, and the targets, on the CPU."""
+    read = []
+    for inputs, targets in batches:
+        assert targets is not None
+        features = Features({HEAD: feature})
+        with inferring(model, Request(precision=precision)):
+            model.sampler.centre_and_features(inputs, False, features)
+        read.append((features.values[HEAD].cpu(), targets.cpu()))
+    x, y = map(torch.cat, zip(*read, strict=True))
+    return x, y
+
+
 def fit_head(
     model: Predictor[Sampler],
     batches: Iterable[tuple[Inputs, Tensor | None]],
@@ -38,29 +66,35 @@ def fit_head(
     precision: torch.dtype | None = None,
 ) -> None:
     """Set the new head of a `source` model. `remedy` is for a network whose features cannot be read."""
-    net, edit, read = model.sampler.source_net(), model.plan.head, []
-    assert net is not None and edit is not None
-    sites = [site for site in choose_features(survey(net, model.probe_inputs())) if site.name == HEAD]
-    if [(site.path, site.group) for site in sites] != [(edit.path, 1)]:
+    if (feature := head_feature(model)) is None:
         raise UQError("The features that enter the new head cannot be read.", remedy)
-    for inputs, targets in batches:
-        assert targets is not None
-        features = Features({HEAD: Feature(edit.path, sites[0].pooled)})
-        with inferring(model, Request(precision=precision)):
-            model.sampler.centre_and_features(inputs, False, features)
-        read.append((features.values[HEAD].cpu(), targets.cpu()))
-    x, y = map(torch.cat, zip(*read, strict=True))
-    weight, bias = linear_probe(x, y, model.task.outputs, model.task.likelihood)
+    x, y = read_feature(model, feature, batches, precision)
+    set_head(model, *linear_probe(x, y, model.task.outputs, model.task.likelihood))
+
+
+@torch.no_grad()
+def set_head(model: Predictor[Sampler], weight: Tensor, bias: Tensor) -> None:
+    net, edit = model.sampler.source_net(), model.plan.head
+    assert net is not None and edit is not None
     head: Any = module_at(net, edit.path)
-    with torch.no_grad():
-        head.weight.copy_(weight.view_as(head.weight))
-        head.bias.copy_(bias)
+    head.weight.copy_(weight.view_as(head.weight))
+    head.bias.copy_(bias)
 
 
 def linear_probe(
     features: Tensor, targets: Tensor, outputs: int, likelihood: Likelihood[Any]
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of a logistic regression, whose prior is chosen on a part of the data."""
+    return probe_with_gain(features, targets, outputs, likelihood, ())[:2]
+
+
+def probe_with_gain(
+    features: Tensor, targets: Tensor, outputs: int, likelihood: Likelihood[Any], gains: Sequence[float]
+) -> tuple[Tensor, Tensor, float]:
+    """`linear_probe`, where each prior is also tried with its logits times each of `gains`. Returns the best gain too.
+
+    A strong prior often ranks the classes better than a weak one, and loses only by being too unsure.
+    """
     mean, scale = features.mean(0), features.var(0, correction=0).mean().sqrt().clamp_min(1e-12)
     x, held = (features - mean) / scale, held_out(len(features), _HELD_OUT_SHARE, seed=0)
     weight, bias = (
@@ -75,14 +109,17 @@ def linear_probe(
 
         minimise(loss, weight, bias)
 
-    losses: dict[float, float] = {}
+    losses: dict[tuple[float, float], float] = {}
     for precision in _PRECISIONS:
         fit(x[~held], targets[~held], precision)
-        losses[precision] = likelihood.loss(F.linear(x[held], weight, bias), targets[held]).item()
-        if losses[precision] > min(losses.values()):
+        logits = F.linear(x[held], weight, bias).detach()
+        for gain in (1.0, *gains):
+            losses[precision, gain] = likelihood.loss(gain * logits, targets[held]).item()
+        if losses[precision, 1.0] > min(loss for (_, gain), loss in losses.items() if gain == 1):
             break
-    fit(x, targets, min(losses, key=losses.__getitem__))
-    return (weight / scale).detach(), (bias - weight @ mean / scale).detach()
+    precision, gain = min(losses, key=losses.__getitem__)
+    fit(x, targets, precision)
+    return (weight / scale).detach(), (bias - weight @ mean / scale).detach(), gain
 
 
 def minimise(loss: Callable[[], Tensor], *values: Tensor, steps: int = _STEPS) -> None:
