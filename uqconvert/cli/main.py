@@ -1,14 +1,16 @@
 """The entry point. Only the command that was asked for is imported, so that `--help` answers at once."""
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Annotated, Any
@@ -26,11 +28,13 @@ _JOBS = {
     "Decide": {
         "calibrate": "Fit any model's decisions: accept or defer, a flag, and sets.",
         "predict": "Print each input's decision, prediction and uncertainty.",
+        "serve": "Answer HTTP requests as predict would, and watch for drift.",
         "export": "Write a model as ONNX or a torch.export program.",
     },
     "Check": {
         "evaluate": "Score a model and its promises on labelled data.",
         "drift": "Test whether new data still looks like the validation data.",
+        "card": "Write a model card from a model and its test results.",
         "rank": "List wrong labels, inputs to label, or unfamiliar inputs.",
     },
     "Choose a method": {
@@ -39,7 +43,7 @@ _JOBS = {
     },
 }
 _COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
-_FOR_ONE_PROCESS = ("inspect", "export")
+_FOR_ONE_PROCESS = ("inspect", "export", "serve", "card")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -148,6 +152,18 @@ def _carry_every_character() -> None:
             stream.reconfigure(encoding="utf-8" if holds_results else None, errors="backslashreplace")
 
 
+@contextmanager
+def _importing_for_good() -> Iterator[None]:
+    """Imports make a million objects that last as long as the process. Searching them for garbage takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)  # The model's library is imported later.
+
+
 def _run(chosen: str | None, arguments: Sequence[str] | None, shown: list[str]) -> None:
     """With no `arguments`, typer takes the command line's, and expands the wildcards that Windows leaves to a program."""
     notes, level = logging.StreamHandler(sys.stderr), logger.level
@@ -157,7 +173,9 @@ def _run(chosen: str | None, arguments: Sequence[str] | None, shown: list[str]) 
         with warnings.catch_warnings():
             warnings.simplefilter("default", UQWarning)
             warnings.showwarning = partial(_show_warning, shown)
-            _app(chosen)(arguments, prog_name="uqconvert")
+            with _importing_for_good() if arguments is None else nullcontext():
+                app = _app(chosen)
+            app(arguments, prog_name="uqconvert")
     finally:
         logger.removeHandler(notes)
         logger.setLevel(level)
