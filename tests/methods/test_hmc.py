@@ -91,7 +91,9 @@ def test_tempering_gives_the_posterior_of_that_much_less_data():
     ],
     ids=["memorised", "little data", "data that teaches", "asked to be exact", "a prior of the user's"],
 )
-def test_the_fitted_tempering_widens_only_a_posterior_that_its_data_leaves_alone(examples, shift, options, power):
+def test_the_fitted_tempering_widens_only_a_posterior_that_its_data_leaves_alone(
+    examples, shift, options, power
+):
     net, x = nn.Sequential(nn.Linear(4, 3)), batch((4,), examples)
     with torch.no_grad():
         # Small weights give a narrow prior, which only the whole weight of the data can overcome.

@@ -92,7 +92,9 @@ def test_only_a_long_run_takes_the_statistics_of_mixed_inputs(monkeypatch, long_
 @pytest.mark.parametrize(("width", "noted"), [(32, False), (1, True)])
 def test_a_short_run_says_when_the_heads_cannot_tell_their_inputs_apart(caplog, width, noted):
     x = batch((2,), 256)
-    model = uq.convert(filled(nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 2))), "mimo", members=3)
+    model = uq.convert(
+        filled(nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 2))), "mimo", members=3
+    )
     with caplog.at_level("INFO", "uqconvert"):
         uq.finetune(model, (x, (x[:, 0] > 0).long()), progress=False)
     assert ("this run has 4" in caplog.text) == noted
@@ -126,7 +128,8 @@ def test_heads_that_are_apart_are_not_separated_again():
 
 
 @pytest.mark.parametrize(
-    ("options", "entrance"), [({}, "layer2.0"), ({"start": "all"}, "conv1"), ({"exclude": ("layer2",)}, "layer1.1")]
+    ("options", "entrance"),
+    [({}, "layer2.0"), ({"start": "all"}, "conv1"), ({"exclude": ("layer2",)}, "layer1.1")],
 )
 def test_the_inputs_are_mixed_at_the_last_block_unless_the_user_chooses(options, entrance):
     model = uq.convert(filled(TinyResNet()), "mimo", example_input=batch((3, 8, 8)), **options)

@@ -210,7 +210,9 @@ def _start_from_probe(model: Predictor[Sampler], run: Run) -> bool:
         return False
     if not classifies_whole_inputs(model) or (feature := head_feature(model)) is None:
         return False
-    batches = inputs_of(model, some_of(run.data, EXAMPLES_FOR_PROBE), "Reading the features" * run.show_progress)
+    batches = inputs_of(
+        model, some_of(run.data, EXAMPLES_FOR_PROBE), "Reading the features" * run.show_progress
+    )
     x, y = read_feature(model, feature, _in_time(batches, run), run.precision)
     weight, bias, gain = probe_with_gain(x, y, model.task.outputs, model.task.likelihood, _PROBE_GAINS)
     set_head(model, gain * weight, gain * bias)

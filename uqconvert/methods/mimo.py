@@ -28,7 +28,12 @@ from uqconvert.errors import MAX_MEMBERS, UQError
 from uqconvert.messages import note
 from uqconvert.methods.base import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
-from uqconvert.methods.shared.posterior.last_layer import features_and_outputs, is_matrix, matrix_of, tensors_of
+from uqconvert.methods.shared.posterior.last_layer import (
+    features_and_outputs,
+    is_matrix,
+    matrix_of,
+    tensors_of,
+)
 from uqconvert.methods.shared.posterior.stored import scaled_levels
 from uqconvert.model.predictor import Predictor
 from uqconvert.options import documented, option
@@ -265,7 +270,9 @@ class MIMO(Method[MIMOSampler]):
     def noise_levels(self, model: Predictor[MIMOSampler], data: Data) -> NoiseLevels:
         """Shares of the heads' distance from their mean."""
         heads = [*model.sampler.heads.values]
-        return scaled_levels(model, "head_share", heads, lambda _, values, by: mean_of(values).lerp(values, by))
+        return scaled_levels(
+            model, "head_share", heads, lambda _, values, by: mean_of(values).lerp(values, by)
+        )
 
     def param_groups(self, model: Predictor[MIMOSampler], lr: float) -> list[dict[str, Any]]:
         """The loss is a mean over the members, which leaves each one's own weights 1 / M of a gradient."""
