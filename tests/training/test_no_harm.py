@@ -197,8 +197,9 @@ def test_noise_that_the_user_chose_stays_and_the_guard_says_what_it_costs():
 def test_the_guard_still_knows_the_source_after_a_fine_tune(method):
     x, y = blobs(300, 2)
     model = uq.convert(trained(), method)
+    labels_alone = {"distil": 0.0} if method == "mimo" else {}
     with verdicts() as found:
-        uq.finetune(model, (x, y.roll(1)), 6, val=blobs(200, 4), lr=0.3, **QUIET)
+        uq.finetune(model, (x, y.roll(1)), 6, val=blobs(200, 4), lr=0.3, **labels_alone, **QUIET)
     assert len(found) == 1 and "accuracy" in found[0]
     draws = model.sample(x[:5]) if method in ("snapshot", "mimo") else None
     with verdicts() as found:
