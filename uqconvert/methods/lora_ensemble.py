@@ -94,7 +94,7 @@ class MemberHead(Variation):
     def move_to(self, weight: Tensor, bias: Tensor) -> None:
         """Give the heads this mean. They stay as far apart as they were."""
         for values, mean in ((self.weight, weight), (self.bias, bias)):
-            values += mean.to(values).view_as(values[0]) - mean_of(values)
+            values.add_(mean.to(values).view_as(values[0]) - mean_of(values))
 
     def names(self) -> Sequence[str]:
         return [join(self.path, name) for name in ("weight", "bias")]
@@ -179,7 +179,7 @@ class LoraEnsemble(Method[Sampler]):
         if _SHARE not in model.fitted.facts or (net := model.sampler.source_net()) is None:
             return None
         (heads,), ups = _heads(model), [each.up for each in model.modules() if isinstance(each, _Update)]
-        starts = [*(tensor_at(net, name) for name in heads.names()), *(0.0 for _ in ups)]
+        starts: list[Any] = [*(tensor_at(net, name) for name in heads.names()), *(0.0 for _ in ups)]
         return scaled_levels(
             model,
             _SHARE,
