@@ -12,6 +12,7 @@ from uqconvert.evaluation.records import Record
 from uqconvert.model.predictor import title_of
 
 T = TypeVar("T")
+ANOMALOUS_PIXELS = "anomalous pixels"
 # The figures and scores that need draws which differ.
 _EPISTEMIC = (
     "mutual_information",

@@ -18,6 +18,7 @@ from uqconvert.decisions.scores import Scores
 from uqconvert.engine.sampler import Request, Sampler
 from uqconvert.errors import UQError
 from uqconvert.evaluation.results import (
+    ANOMALOUS_PIXELS,
     Curves,
     Difference,
     Gap,
@@ -35,7 +36,6 @@ from uqconvert.model.predictor import Predictor
 from uqconvert.model.state import Calibration
 from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, pixel_sample
 
-ANOMALOUS_PIXELS = "anomalous pixels"
 _COMPARED = ("miou", "wer", "accuracy", "rmse", "nll", "brier", "ece", "loss")
 _HISTOGRAM_BINS = 30
 _RESAMPLES = 200

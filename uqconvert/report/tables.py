@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uqconvert.evaluation.results import Difference, Metrics, Ranking, Result
+from uqconvert.evaluation.results import ANOMALOUS_PIXELS, Difference, Ranking, Result
 from uqconvert.report.findings import Headline
 
 _COLUMNS = {
@@ -64,6 +64,7 @@ _MEANINGS = {
     "Epistemic variance": "The part of the variance that comes from the draws disagreeing.",
     "Disagreement": "How often two draws name different classes.",
     "Cost": "The time of a prediction, in passes of the source.",
+    "Score": "Only a calibrated model's detector raises the flag. The other scores read the prediction alone.",
     "AUROC": "How often an unfamiliar input scores above a familiar one. Guessing gives 50%.",
     "AUPR-in": "The mean precision in finding the familiar inputs, and AUPR-out in finding the unfamiliar ones.",
     "FPR95 (in positive)": "The unfamiliar inputs that pass when 95% of familiar ones do. Lower is better.",
@@ -100,24 +101,26 @@ def scores_table(rows: Rows, title: str) -> TextTable:
     return TextTable(["", *(_COLUMNS[name][0] for name in shown)], cells, title)
 
 
-def _ood_table(rows: Sequence[Metrics], every_score: bool) -> TextTable:
-    cells = [
-        [
-            name,
-            row.name,
-            score.replace("_", " "),
-            *(_cell("{:.2%}", getattr(figures, key)) for key in _OOD_COLUMNS),
-        ]
-        for name in rows[0].ood
-        for row in rows
+def _ood_table(result: Result) -> TextTable:
+    """The stored detector comes first, since it alone decides what is flagged."""
+    every_score = not isinstance(result, Ranking)
+    rows = [
+        (name, row.name, score.replace("_", " "), figures)
+        for name in result.rows[0].ood
+        for row in result.rows
         for score, figures in row.ood[name].named.items()
         if (every_score or score in ("entropy", "epistemic")) and not math.isnan(figures.auroc)
     ]
-    return TextTable(
-        ["Set", "Model", "Score", *_OOD_COLUMNS.values()],
-        cells,
-        "Telling unfamiliar inputs from familiar ones by uncertainty alone",
-    )
+    title = "Telling unfamiliar inputs from familiar ones by uncertainty alone"
+    if not isinstance(result, Ranking) and (flag := result.decisions.flag) is not None:
+        stored = {name: each.ood_score for name, each in flag.ood.items()}
+        stored |= {} if flag.ood_map is None else {ANOMALOUS_PIXELS: flag.ood_map}
+        rows[:0] = [(name, result.subject, f"detector {flag.detector}", each) for name, each in stored.items()]
+        title = "Telling unfamiliar inputs from familiar ones: the stored detector, then uncertainty alone"
+    cells = [
+        [*names, *(_cell("{:.2%}", getattr(figures, key)) for key in _OOD_COLUMNS)] for *names, figures in rows
+    ]
+    return TextTable(["Set", "Model", "Score", *_OOD_COLUMNS.values()], cells, title)
 
 
 def _difference_table(difference: Difference, title: str) -> TextTable:
@@ -138,7 +141,7 @@ def tables_of(result: Result) -> list[TextTable]:
         title, versus, failed = f"On {result.examples} examples", f"{result.subject} minus the source", {}
     tables = [
         scores_table({row.name: row.named for row in result.rows}, title),
-        _ood_table(result.rows, every_score=not isinstance(result, Ranking)),
+        _ood_table(result),
         *(
             []
             if result.difference is None or len(result.rows) < 2
