@@ -94,8 +94,8 @@ def close(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual - expected).abs().max() <= 1e-3 * expected.abs().max())
 
 
-def fault(net: nn.Module, x: Tensor, expected: Tensor, method: str) -> str | None:
-    model = uq.convert(net, method, example_input=x, **METHODS[method])
+def fault(net: nn.Module, x: Tensor, expected: Tensor, method: str, device: str) -> str | None:
+    model = uq.convert(net, method, example_input=x, **METHODS[method]).to(device)
     plan = model.sampler.parts()[0].plan if model.sampler.parts() else model.plan
     heads = [
         path
@@ -105,7 +105,7 @@ def fault(net: nn.Module, x: Tensor, expected: Tensor, method: str) -> str | Non
     if all(edit.path in heads for edit in plan.edits):
         raise uq.UQError("Only the head was converted, which does not count.")
     with torch.no_grad(), model.noise_off():
-        if not close(main_output(model(x)), expected):
+        if not close(main_output(model(x.to(device))).cpu(), expected):
             return "noise off is not the source"
     learning = [parameter for group in model.param_groups() for parameter in group["params"]]
     before = [parameter.flatten()[:256].clone() for parameter in learning]
@@ -117,14 +117,14 @@ def fault(net: nn.Module, x: Tensor, expected: Tensor, method: str) -> str | Non
         return "the draws do not differ"
     with tempfile.TemporaryDirectory() as folder:
         uq.save(model, path := Path(folder, "model.safetensors"))
-        if not close(uq.load(path).sample(x, samples=2, fast=False), draws):
+        if not close(uq.load(path).to(device).sample(x, samples=2, fast=False), draws):
             return "the loaded model, on the plain path, gives other draws"
     return None
 
 
-def detector_fault(net: nn.Module, x: Tensor) -> str | None:
+def detector_fault(net: nn.Module, x: Tensor, device: str) -> str | None:
     """The familiar inputs are noise, and the unfamiliar ones are flat colours, four times as strong."""
-    model = uq.convert(net, "source", example_input=x)
+    model = uq.convert(net, "source", example_input=x).to(device)
     if not (found := {site.name for site in feature_sites(model)[0]}) >= {"head", "stage1"}:
         return f"it found only the features {sorted(found)}"
     val = torch.randn(32, *x.shape[1:]), torch.arange(32) % 2
@@ -138,12 +138,14 @@ def detector_fault(net: nn.Module, x: Tensor) -> str | None:
         return f"flat colours are no less familiar: {scores.tolist()}"
     with tempfile.TemporaryDirectory() as folder:
         uq.save(model, path := Path(folder, "model.safetensors"))
-        if not close(uq.load(path).predict(both).ood_score, scores):
+        if not close(uq.load(path).to(device).predict(both).ood_score, scores):
             return "the loaded model gives other scores"
     return None
 
 
-def check(name: str, methods: list[str], results: Results) -> None:
+def check(name: str, methods: list[str], results: Results, device: str) -> None:
+    # TF32 alone would put a GPU's outputs past the tolerance.
+    torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
     net, x = smallest(name)
@@ -154,7 +156,11 @@ def check(name: str, methods: list[str], results: Results) -> None:
         gc.collect()
         started = time.process_time()
         try:
-            why = detector_fault(net, x) if method == DETECTOR else fault(net, x, expected, method)
+            why = (
+                detector_fault(net, x, device)
+                if method == DETECTOR
+                else fault(net, x, expected, method, device)
+            )
             status = WRONG if why else OK
         except uq.UQError as error:
             status, why = REFUSED, str(error)
@@ -184,7 +190,11 @@ def report(names: list[str], results: Results) -> None:
     print_table(
         ["Architecture", "Side", *COLUMNS],
         [
-            (name, row[0].get("side", ""), *(cell.get("status", "") for cell in row))
+            (
+                name,
+                next((cell["side"] for cell in row if cell), ""),
+                *(cell.get("status", "") for cell in row),
+            )
             for name, row in cells.items()
         ],
     )
@@ -201,6 +211,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--again", nargs="*", default=[], choices=[OK, REFUSED, WRONG], help="redo these cells"
     )
+    parser.add_argument("--device", default="cpu", help="where the converted model runs, such as cuda")
     parser.add_argument("--results", type=Path, default=Path("results"))
 
 
@@ -213,7 +224,9 @@ def run(arguments: argparse.Namespace) -> None:
         done = {key: entry for key, entry in results.read().items() if entry["status"] not in arguments.again}
         if methods := [method for method in arguments.methods if f"{name} {method}" not in done]:
             # A fork starts with torch and timm already imported.
-            process = multiprocessing.get_context("fork").Process(target=check, args=(name, methods, results))
+            process = multiprocessing.get_context("fork").Process(
+                target=check, args=(name, methods, results, arguments.device)
+            )
             process.start()
             process.join()
     report(arguments.models, results)

@@ -126,12 +126,15 @@ def test_ood(benchmark, data, sources, smaller, monkeypatch):
         monkeypatch.setattr(peers, "KNN", partial(peers.KNN, k=5))
     smaller("quality.ood", FALSE_ALARM=0.1)
     smaller("quality.ood.features", GRID=(MASK_SIZE[0] // 4, MASK_SIZE[1] // 4))
-    caught, stored = benchmark(
-        "ood", data, "--sources", sources, "--cases", "ResNet-18 on PACS", "DistilBERT", "ResNet-50", "CamVid"
-    )
+    command = "ood", data, "--sources", sources, "--cases"
+    benchmark(*command, "ResNet-18 on PACS", "ResNet-50")
+    others = "DistilBERT", "CamVid", "BERT tagger", "MiniLM probe", "ResNet-20 and DINOv2-small"
+    caught, further, stored = benchmark(*command, *others, "--steps", "detectors")
     assert (
-        caught["ResNet-18 on PACS: textures"]["auto"].number > 90 and "CamVid: unseen pixels" in caught.names
+        caught["ResNet-18 on PACS: textures"]["`auto`"].number > 90
+        and "CamVid: unseen pixels" in caught.names
     )
+    assert len(further) == 4 and further["ResNet-20 and DINOv2-small: CIFAR-100"]["`auto`"].number > 90
     assert ("pytorch-ood kNN" in caught[0]) == bool(peers)
     assert (
         stored["ResNet-18 on PACS"]["False alarms"].number < 30 and "multiplies the time" in benchmark.printed

@@ -2,6 +2,7 @@
 
 import torch
 
+from uqconvert.decisions.detectors.p_values import fisher_sum
 from uqconvert.decisions.detectors.registry import detector_named
 from uqconvert.extend import Observation
 
@@ -45,3 +46,7 @@ def fitted(name, train, reference=None, budget=BUDGET):
 def scores(name, train, test, reference=None, budget=BUDGET):
     detector, state = fitted(name, train, reference, budget)
     return detector.score(state, test)
+
+
+def minus_log_p(state, values):
+    return fisher_sum([state | {"weight": 1}])(values[:, None])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from decisions.observations import fitted, observed, scores
+from decisions.observations import fitted, minus_log_p, observed, scores
 from scipy import stats
 from sklearn.covariance import OAS
 from sklearn.neighbors import NearestNeighbors
@@ -14,13 +14,15 @@ from sklearn.preprocessing import StandardScaler, normalize
 from uqconvert.decisions.detectors import pooling
 from uqconvert.decisions.detectors.base import RowSample
 from uqconvert.decisions.detectors.clusters import NearestCluster, clusters_of
-from uqconvert.decisions.detectors.fusion import fit_p_values, minus_log_p
+from uqconvert.decisions.detectors.p_values import fit_p_values
 from uqconvert.decisions.detectors.registry import detector_named
+from uqconvert.decisions.detectors.sizes import Margin, Size
+from uqconvert.decisions.detectors.token_counts import fit_trend
 from uqconvert.extend import Observation
 
 
 def unit(observation, *names):
-    return normalize(np.concatenate([observation.features[name].double() for name in names], 1))
+    return np.concatenate([normalize(observation.features[name].double()) for name in names], 1)
 
 
 def gaussians(rows, labels):
@@ -114,6 +116,39 @@ def test_early_features():
     train, test, names = observed(300, 1), observed(20, 2, shift=1), ("stage1", "stage2")
     expected = OAS().fit(unit(train, *names)).mahalanobis(unit(test, *names))
     np.testing.assert_allclose(scores("early-features", train, test), expected, rtol=1e-3)
+
+
+def test_the_size_and_the_margin():
+    train, test = observed(300, 1), observed(20, 2, shift=1)
+    known, new = (
+        np.log([np.linalg.norm(each.features[name], axis=1) for name in ("stage1", "stage2", "head")]).T
+        for each in (train, test)
+    )
+    expected = ((new - known.mean(0)) ** 2 / (known.var(0, ddof=1) + 0.02**2)).sum(1).clip(1)
+    np.testing.assert_allclose(Size().score(Size().fit([train], 0), test), expected, rtol=1e-3)
+    logits, mean = test.log_probs.numpy() + 3, unit(train, "head").mean(0)
+    apart = np.linalg.norm(unit(test, "head") - mean, axis=1) * np.linalg.norm(test.features["head"], axis=1)
+    state = {"mean": fitted("auto", train)[1]["margin.mean"]}
+    np.testing.assert_allclose(
+        Margin().score(state, test), (logits.mean(1) - logits.max(1)) / apart, rtol=1e-3
+    )
+
+
+def test_the_trend_with_a_text_s_length_is_found_only_where_there_is_one():
+    generator = torch.Generator().manual_seed(0)
+    shares, noise = (
+        1 / torch.randint(3, 40, (4000,), generator=generator),
+        torch.randn(4000, generator=generator),
+    )
+    found = fit_trend(5 + 60 * shares + 0.3 * (1 + 16 * shares) * noise, shares)
+    np.testing.assert_allclose(found, [5, 60, 16, 1 / 39], rtol=0.03)
+    assert fit_trend(noise, shares)[2] == 0
+    for values, their_shares in (
+        (noise[:29], shares[:29]),
+        (noise, 0 * shares + 0.1),
+        (7 + 1e-6 * noise, shares),
+    ):
+        assert not fit_trend(values, their_shares).any()
 
 
 def test_nearest_neighbours():

@@ -1,18 +1,21 @@
 """What every detector promises, and what `auto` catches."""
 
+import pickle
 from dataclasses import dataclass, replace
 
 import onnxruntime
 import pytest
 import safetensors.torch
 import torch
-from decisions.observations import BUDGET, fitted, in_batches, observed, rows_of, scores
+from decisions.observations import BUDGET, fitted, in_batches, minus_log_p, observed, rows_of, scores
 from torch import nn
 
+from benchmarks.harness.counting import counted
 from uqconvert.decisions.detectors import registry
 from uqconvert.decisions.detectors.base import Detector
-from uqconvert.decisions.detectors.fusion import fit_p_values, minus_log_p
+from uqconvert.decisions.detectors.p_values import fit_p_values
 from uqconvert.decisions.detectors.registry import (
+    FittedDetector,
     best_detector,
     detector_named,
     detector_names,
@@ -60,7 +63,7 @@ def test_few_examples_wide_features_and_ten_classes_of_a_thousand(examples):
     def seen(rows, seed, shift=0.0):
         return replace(observed(rows, seed, 512, 10, head=1000, shift=shift), labels=None)
 
-    assert caught("auto", seen(examples, 1), seen(10, 2), seen(200, 3), seen(200, 4, shift=2)) > 0.9
+    assert caught("auto", seen(examples, 1), seen(10, 2), seen(200, 3), seen(200, 4, shift=2)) > 0.95
 
 
 def test_far_inputs_do_not_tie():
@@ -79,15 +82,78 @@ def test_a_collapsed_head_does_not_drown_the_other_parts():
 
     data = collapsed(400, 1), collapsed(200, 2), collapsed(400, 3), collapsed(400, 4, shift=0.25)
     detector, state = fitted("auto", *data[:2])
-    assert state["head.weight"] < 0.2 * state["late.weight"]
     whole = fitted("auto", observed(400, 1, 32, 20))[1]
-    assert whole["head.weight"] == state["late.weight"]
-    equal = state | {"head.weight": torch.tensor(1.0), "gen.weight": torch.tensor(1.5)}
+    assert (
+        state["head.weight"] < 0.2 * whole["head.weight"] and state["early.weight"] == whole["early.weight"]
+    )
+    equal = state | {key: each for key, each in whole.items() if key.endswith(".weight")}
     shares = [
         (detector.score(each, data[3]) > detector.score(each, data[2]).quantile(0.95)).float().mean()
         for each in (state, equal)
     ]
     assert shares[0] > shares[1] + 0.05
+
+
+def with_features(observation, **features):
+    return replace(observation, features=observation.features | features)
+
+
+@pytest.mark.parametrize("name", ["stage1", "stage2", "head"])
+@pytest.mark.parametrize("factor", [0.1, 10])
+def test_a_feature_that_changes_only_in_size_is_caught(name, factor):
+    other = observed(200, 4)
+    other = with_features(other, **{name: factor * other.features[name]})
+    assert caught("auto", observed(400, 1), observed(200, 2), observed(400, 3), other) > 0.95
+
+
+def test_a_size_that_a_norm_layer_fixes_may_move_by_rounding():
+    def normed(rows, seed, factor=1.0):
+        seen = observed(rows, seed)
+        return with_features(
+            seen, **{k: factor * nn.functional.normalize(v) for k, v in seen.features.items()}
+        )
+
+    detector, state = fitted("auto", normed(400, 1), normed(200, 2))
+    exact, rounded = (detector.score(state, normed(100, 3, factor)) for factor in (1, 1.004))
+    assert (exact - rounded).abs().max() < 0.1 * exact.std()
+
+
+def test_a_long_later_stage_does_not_hide_the_first():
+    def seen(rows, seed, shift=0.0):
+        plain = observed(rows, seed)
+        first = observed(rows, seed, shift=shift).features["stage1"]
+        return with_features(plain, stage1=first, stage2=100 * plain.features["stage2"])
+
+    assert caught("early-features", seen(400, 1), None, seen(400, 2), seen(200, 3, shift=2)) > 0.9
+
+
+def texts(rows, seed, tokens=(3, 60), shift=0.0):
+    """Each feature is a mean over tokens, so it strays farther in a short text."""
+    generator = torch.Generator().manual_seed(seed)
+    shares, features = 1 / torch.randint(*tokens, (rows, 1), generator=generator), {}
+    for name in ("stage1", "stage2", "head"):
+        spread = (0.02 + shift + shares).sqrt()
+        features[name] = 2 + spread * torch.randn(rows, 48, generator=generator)
+    return Observation(features | {"token-share": shares}, None, torch.rand(rows, generator=generator))
+
+
+def test_short_texts_do_not_take_the_false_alarms_and_long_unfamiliar_ones_are_caught():
+    data = texts(600, 1), texts(400, 2), texts(1000, 3)
+    assert caught("auto", *data, texts(300, 4, (3, 7))) < 0.15
+    assert caught("auto", *data, texts(300, 5, (200, 500))) < 0.15
+    assert caught("auto", *data, texts(300, 6, (40, 100), shift=0.04)) > 0.9
+
+
+def test_one_text_takes_few_operators_and_no_wait_and_a_used_detector_can_be_pickled():
+    def seen(rows, seed):
+        return with_features(
+            observed(rows, seed), **{"token-share": texts(rows, seed).features["token-share"]}
+        )
+
+    detector, one = FittedDetector("auto", fitted("auto", seen(200, 1), seen(100, 2))[1]), seen(1, 3)
+    first, counts = detector.score(one), counted(lambda: detector.score(one), torch.device("cpu"))
+    assert counts.operators <= 70 and not counts.waits
+    assert torch.equal(pickle.loads(pickle.dumps(detector)).score(one), first)
 
 
 def table(x):
@@ -190,19 +256,27 @@ def test_a_bank_in_an_old_state_still_counts_and_is_reported():
     assert not holds_examples_unasked("auto", state) and not holds_examples_unasked("knn", bank)
 
 
-@pytest.mark.parametrize("name", ["auto", "relative-mahalanobis"])
-def test_onnx_gives_the_same_scores_at_another_batch_size(name, tmp_path):
-    names = ("input", "late", "head")
-    detector, state = fitted(name, observed(1100, 1, names=names), observed(60, 2, names=names))
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [
+        ("auto", ("input", "late", "head")),
+        ("auto", ("token-share", "stage1", "head")),
+        ("relative-mahalanobis", ("input", "late", "head")),
+    ],
+)
+def test_onnx_gives_the_same_scores_at_another_batch_size(name, names, tmp_path):
+    def seen(rows, seed):
+        found = observed(rows, seed, names=names)
+        return with_features(found, **{k: v for k, v in texts(rows, seed).features.items() if k == names[0]})
+
+    detector, state = fitted(name, seen(1100, 1), seen(60, 2))
 
     class Scoring(nn.Module):
         def forward(self, first, late, head, log_probs):
             features = dict(zip(names, (first, late, head), strict=True))
             return detector.score(state, Observation(features, log_probs, log_probs[:, 0]))
 
-    example, test = (
-        (*o.features.values(), o.log_probs) for o in (observed(n, n, names=names) for n in (3, 7))
-    )
+    example, test = ((*o.features.values(), o.log_probs) for o in (seen(n, n) for n in (3, 7)))
     shapes = [{0: torch.export.Dim.DYNAMIC}] * 4
     torch.onnx.export(Scoring().eval(), example, tmp_path / "m.onnx", dynamic_shapes=shapes, dynamo=True)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")

@@ -117,7 +117,8 @@ def test_padding_changes_nothing():
     tokens, mask = torch.arange(1, 17).view(2, 8), (torch.arange(8) < torch.tensor([[8], [3]])).long()
     padded = {"input_ids": tokens, "attention_mask": mask}
     sites = chosen(net, padded)
-    assert [site.name for site in sites] == ["stage1", "stage2", "late", "head"]
+    assert [site.name for site in sites] == ["token-share", "stage1", "stage2", "late", "head"]
+    assert features(net, sites, padded, mask)["token-share"].tolist() == [[1 / 8], [pytest.approx(1 / 3)]]
     bare = features(net, sites, {"input_ids": tokens[1:, :3]})
     for name, rows in features(net, sites, padded, mask).items():
         torch.testing.assert_close(rows[1:], bare[name], atol=1e-5, rtol=1e-4)

@@ -7,6 +7,8 @@ from scipy import stats
 
 import uqconvert as uq
 from uqconvert.decisions.audit import p_value_of_misses
+from uqconvert.evaluation.results import read_result
+from uqconvert.report.tables import tables_of
 
 BLOBS = Blobs()
 JUNK = 8 * torch.randn(200, 6, generator=generator(0))
@@ -54,6 +56,17 @@ def test_the_report_opens_with_the_decision(model, tmp_path):
     assert 'class="verdict good">The model answers' in page and 'class="bad"' not in page
     assert page.index("answered automatically") < page.index("&lt;i&gt;junk caught") < page.index("NLL")
     assert "Mutual information" not in page and "Diversity" not in page
+
+
+def test_the_table_of_unfamiliar_inputs_leads_with_the_stored_detector(model):
+    x, y = BLOBS.data(200, 1)
+    result = read_result(uq.evaluate(model, (x, y), {"junk": JUNK, "near": x + 1}))
+    rows = next(table.rows for table in tables_of(result) if "AUROC" in table.header)
+    known = model.predict(x).ood_score
+    for row, name, other in zip(rows, ("junk", "near"), (JUNK, x + 1), strict=False):
+        auroc = (model.predict(other).ood_score[:, None] > known).double().mean()
+        assert [row[0], *row[2:4]] == [name, "detector auto", f"{auroc:.2%}"]
+    assert "entropy" in [row[2] for row in rows[2:]]
 
 
 def test_a_bad_result_looks_bad(model, tmp_path):

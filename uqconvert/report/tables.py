@@ -115,10 +115,13 @@ def _ood_table(result: Result) -> TextTable:
     if not isinstance(result, Ranking) and (flag := result.decisions.flag) is not None:
         stored = {name: each.ood_score for name, each in flag.ood.items()}
         stored |= {} if flag.ood_map is None else {ANOMALOUS_PIXELS: flag.ood_map}
-        rows[:0] = [(name, result.subject, f"detector {flag.detector}", each) for name, each in stored.items()]
+        rows[:0] = [
+            (name, result.subject, f"detector {flag.detector}", each) for name, each in stored.items()
+        ]
         title = "Telling unfamiliar inputs from familiar ones: the stored detector, then uncertainty alone"
     cells = [
-        [*names, *(_cell("{:.2%}", getattr(figures, key)) for key in _OOD_COLUMNS)] for *names, figures in rows
+        [*names, *(_cell("{:.2%}", getattr(figures, key)) for key in _OOD_COLUMNS)]
+        for *names, figures in rows
     ]
     return TextTable(["Set", "Model", "Score", *_OOD_COLUMNS.values()], cells, title)
 

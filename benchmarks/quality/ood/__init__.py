@@ -1,12 +1,15 @@
 """The share of unfamiliar inputs that each detector catches, and what the flag adds to a prediction's time.
 
-DATA holds cifar10, pacs, text/sst2, imagenet-sample, textures, camvid and checkpoints/resnet20.th. Without
-pytorch-ood, its columns are left out. `auto` goes through `calibrate` and `predict`; the single detectors share
-one more pass of each network. Finished rows are kept, so a stopped run goes on.
+DATA holds cifar10, pacs, text, imagenet-sample, textures, camvid and checkpoints/resnet20.th. Without pytorch-ood, its
+columns are left out. The step `detectors` fits them all on one pass of each network, which is kept in --results. The
+step `stored` goes through `calibrate` and `predict`. Finished rows are kept, so a stopped run goes on.
 """
 
 import argparse
+import copy
 import time
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,15 +18,18 @@ import torch
 from torch import Tensor
 
 import uqconvert as uq
+from benchmarks.harness.predictions import predictions_on
 from benchmarks.harness.results import Results, cached
 from benchmarks.harness.tables import print_table
 from benchmarks.harness.timing import median_seconds
-from benchmarks.quality.ood.features import Rows, extracted, on_grid, our_scorers, peer_scorers, pixel_sets
-from benchmarks.quality.ood.sets import CASES, Case
+from benchmarks.quality.ood.features import extracted, our_scorers, peer_scorers
+from benchmarks.quality.ood.sets import CASES, FURTHER_CASES, Case
+from uqconvert.extend import Scores
 from uqconvert.metrics import auroc
+from uqconvert.model.opening import open_for
 
 FALSE_ALARM, TIMED = 0.05, "ResNet-50"
-STEPS = ("singles", "auto", "time")
+ALL_CASES = CASES | FURTHER_CASES
 
 
 def figures(scores: dict[str, Tensor]) -> dict[str, dict[str, float]]:
@@ -38,84 +44,95 @@ def figures(scores: dict[str, Tensor]) -> dict[str, dict[str, float]]:
     return result
 
 
-def singles(case: Case, features: Path) -> dict[str, Any]:
-    sets = {name: Rows(**fields) for name, fields in cached(features, lambda: extracted(case)).items()}
+def detectors(case: Callable[[], Case], stem: Path) -> dict[str, Any]:
+    kept = cached(stem.with_suffix(".pt"), lambda: extracted(case()))
+    sets = {name: Scores(**fields) for name, fields in kept["sets"].items()}
     train, val = sets.pop("train"), sets.pop("val")
     with torch.no_grad():
-        scorers = [*our_scorers(case, train, val), *peer_scorers(case, train)]
+        scorers = [*our_scorers(train, val, kept["bytes"]), *peer_scorers(train, *kept["head"])]
         return {name: figures({key: score(rows) for key, rows in sets.items()}) for name, score in scorers}
 
 
-def calibrated(case: Case, file: Path) -> uq.UncertainModel:
-    model = uq.convert(case.net, "source", example_input=case.sets["val"][0][0], **case.options)
-    uq.calibrate(model, case.sets["val"], train=case.sets["train"], detector="auto", false_alarm=FALSE_ALARM)
+def calibrated(case: Case, file: Path, **settings: Any) -> uq.UncertainModel:
+    model = uq.calibrate(copy.deepcopy(case.model), case.sets["val"], false_alarm=FALSE_ALARM, **settings)
     uq.save(model, file)
     return model
 
 
-def default(case: Case, file: Path) -> dict[str, Any]:
-    """`flagged` is what the stored bound does, with no look at the test data."""
-    model, scores, flagged = calibrated(case, file), {}, {}
-    for name, batches in case.sets.items():
-        if name in ("train", "val"):
-            continue
-        predictions = (model.predict(x) for x, _ in batches)
-        if case.by_pixel:
-            maps = torch.cat([on_grid(p.ood_map) for p in predictions])
-            labels = torch.cat([on_grid(y) for _, y in batches])
-            scores |= {key: maps[rows] for key, rows in pixel_sets(name, labels).items()}
-        else:
-            scores[name], flags = map(
-                torch.cat, zip(*((p.ood_score, p.is_ood) for p in predictions), strict=True)
-            )
-            flagged[name] = flags.double().mean().item()
-    return figures(scores) | {"flagged": flagged}
+def stored(case: Callable[[], Case], stem: Path) -> dict[str, Any]:
+    """The share of each set that the stored bound flags, with no look at the test data. A map has no bound."""
+    if case().model.task.scores_pixels:
+        return {}
+    sets = dict(case().sets)
+    model = calibrated(case(), stem.with_suffix(".safetensors"), train=sets.pop("train"))
+    return {
+        name: torch.cat([p.is_ood for p, _ in predictions_on(model, open_for(model, data))])
+        .double()
+        .mean()
+        .item()
+        for name, data in sets.items()
+        if name != "val"
+    }
 
 
-def cost(case: Case, file: Path) -> dict[str, Any]:
+def cost(case: Callable[[], Case], stem: Path) -> dict[str, Any]:
     """Against the same model with the flag on entropy, which reads no features."""
-    flagged = uq.load(file) if file.exists() else calibrated(case, file)
-    plain = uq.convert(case.net, "source", example_input=case.sets["val"][0][0])
-    uq.calibrate(plain, case.sets["val"], detector="entropy", false_alarm=FALSE_ALARM)
-    uq.save(plain, plain_file := file.with_suffix(".entropy.safetensors"))
-    ratios = {}
+    file, plain_file = stem.with_suffix(".safetensors"), stem.with_suffix(".entropy.safetensors")
+    flagged = uq.load(file) if file.exists() else calibrated(case(), file, train=case().sets["train"])
+    plain, ratios = calibrated(case(), plain_file, detector="entropy"), {}
     for size, rounds in ((1, 41), (16, 7)):
-        x = case.sets["test"][0][0][:size]
-        work = {"auto": lambda x=x: flagged.predict(x), "entropy": lambda x=x: plain.predict(x)}
+        x = case().sets["test"][0][0][:size]
+        work = {"auto": partial(flagged.predict, x), "entropy": partial(plain.predict, x)}
         seconds = median_seconds(work, rounds, time.process_time)
         ratios[size] = seconds["auto"] / seconds["entropy"]
     return {"ratios": ratios, "size": file.stat().st_size / plain_file.stat().st_size}
 
 
-def report(done: dict[str, Any]) -> None:
-    rows: dict[str, dict[str, Any]] = {}
-    for case in CASES:
-        detectors = {"auto": done[f"{case}, auto"]} if f"{case}, auto" in done else {}
-        for name, result in (detectors | done.get(f"{case}, singles", {}).get("detectors", {})).items():
-            rows.setdefault(name, {})[case] = result
-    sets = list(dict.fromkeys((c, s) for row in rows.values() for c in row for s in row[c]["caught"]))
+STEPS = {"detectors": detectors, "stored": stored, "time": cost}
+
+
+def print_caught(found: dict[str, Any], with_means: bool) -> None:
+    """`found` has each case's figures for each detector."""
+    names = sorted(
+        dict.fromkeys(name for each in found.values() for name in each), key=lambda name: " " in name
+    )
+    sets = [(case, each) for case in found for each in found[case]["auto"]["caught"]]
 
     def column(name: str, figure: str) -> list[str]:
-        values = [100 * rows[name][case][figure][each] if case in rows[name] else None for case, each in sets]
+        values = [
+            100 * found[case][name][figure][each] if name in found[case] else None for case, each in sets
+        ]
         return ["" if v is None else f"{v:.1f}" for v in (*values, None if None in values else fmean(values))]
 
-    columns = [[*column(name, "caught"), column(name, "auroc")[-1]] for name in rows]
+    columns = [[*column(name, "caught"), column(name, "auroc")[-1]] for name in names]
     titles = [*(f"{case}: {each}" for case, each in sets), "Mean", "Mean AUROC"]
-    print_table(["Set", *rows], zip(titles, *columns, strict=True))
-    print()
-    stored = {case: result["flagged"] for case, result in rows.get("auto", {}).items() if result["flagged"]}
+    rows = list(zip(titles, *columns, strict=True))
     print_table(
-        ["Model", "False alarms", "Caught by the stored flag"],
-        (
-            [
-                case,
-                f"{100 * shares.pop('test'):.1f}",
-                ", ".join(f"{k} {100 * v:.1f}" for k, v in shares.items()),
-            ]
-            for case, shares in stored.items()
-        ),
+        ["Set", *(name if " " in name else f"`{name}`" for name in names)], rows[: None if with_means else -2]
     )
-    if timed := done.get(f"{TIMED}, time"):
+    print()
+
+
+def report(done: dict[str, Any]) -> None:
+    def finished(step: str, cases: Any) -> dict[str, Any]:
+        return {case: found for case in cases if (found := done.get(f"{case}, {step}", {}).get("found"))}
+
+    for cases in (CASES, FURTHER_CASES):
+        if found := finished("detectors", cases):
+            print_caught(found, with_means=cases is CASES)
+    if flagged := finished("stored", ALL_CASES):
+        print_table(
+            ["Model", "False alarms", "Caught by the stored flag"],
+            (
+                [
+                    case,
+                    f"{100 * each.pop('test'):.1f}",
+                    ", ".join(f"{k} {100 * v:.1f}" for k, v in each.items()),
+                ]
+                for case, each in flagged.items()
+            ),
+        )
+    for timed in finished("time", [TIMED]).values():
         ratios = " and ".join(f"{ratio:.3f} at batch {size}" for size, ratio in timed["ratios"].items())
         print(
             f"\nOn {TIMED}, auto multiplies the time by {ratios}, and the file's size by {timed['size']:.3f}."
@@ -124,8 +141,8 @@ def report(done: dict[str, Any]) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path)
-    parser.add_argument("--cases", nargs="*", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--steps", nargs="*", choices=STEPS, default=STEPS)
+    parser.add_argument("--cases", nargs="*", choices=list(ALL_CASES), default=list(ALL_CASES))
+    parser.add_argument("--steps", nargs="*", choices=list(STEPS), default=list(STEPS))
     parser.add_argument("--again", action="store_true", help="measure finished rows again")
     parser.add_argument(
         "--sources", type=Path, default=Path("results/sources"), help="keeps trained networks"
@@ -138,13 +155,9 @@ def run(arguments: argparse.Namespace) -> None:
     for name in arguments.cases:
         steps = [step for step in arguments.steps if step != "time" or name == TIMED]
         steps = [step for step in steps if arguments.again or f"{name}, {step}" not in results.read()]
-        if not steps:
-            continue
-        case, stem = CASES[name](arguments.data, arguments.sources), arguments.results / CASES[name].__name__
+        case = cache(partial(ALL_CASES[name], arguments.data, arguments.sources))
         for step in steps:
-            if step == "singles":
-                result = {"detectors": singles(case, stem.with_suffix(".pt"))}
-            else:
-                result = (default if step == "auto" else cost)(case, stem.with_suffix(".safetensors"))
-            results.add(f"{name}, {step}", **result)
+            results.add(
+                f"{name}, {step}", found=STEPS[step](case, arguments.results / ALL_CASES[name].__name__)
+            )
     report(results.read())

@@ -2,36 +2,42 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 import transformers
 from torch import Tensor, nn
 from torchvision import transforms
 
+import uqconvert as uq
 from benchmarks.cases import cifar10, imagenet, text
 from benchmarks.cases.camvid import batches as camvid_batches
 from benchmarks.cases.camvid import quickly_trained
 from benchmarks.cases.examples import Batches
 from benchmarks.cases.images import MEAN, STD, files_in, square_pixels
-from benchmarks.cases.pacs import SIDE, resnet18_source
+from benchmarks.cases.pacs import DINO, SIDE, resnet18_source
+from uqconvert.checkpoints.sources import load_source
+from uqconvert.extend import Data
+from uqconvert.model.loop import inputs_of
+from uqconvert.model.opening import open_for, open_unlabelled
+from uqconvert.training.probing import fit_head
 
-BATCH_SIZE = 25
+BATCH_SIZE, FAMILIAR = 25, ("train", "val", "test")
 
 
 @dataclass(frozen=True)
 class Case:
     """`sets` has train, val, test and the unfamiliar sets. A segmenter's unfamiliar pixels are in `test`."""
 
-    net: nn.Module
-    sets: dict[str, Batches]
-    options: dict[str, Any] = field(default_factory=dict)
+    model: uq.UncertainModel
+    sets: dict[str, Any]
 
-    @property
-    def by_pixel(self) -> bool:
-        return self.options.get("task") == "segmentation"
+
+def of_source(net: nn.Module, sets: dict[str, Batches], **options: Any) -> Case:
+    return Case(uq.convert(net, "source", example_input=sets["val"][0][0], **options), sets)
 
 
 def batched(x: Tensor, y: Tensor | None = None, size: int = BATCH_SIZE) -> Batches:
@@ -66,7 +72,7 @@ def resnet20(data: Path, cache: Path) -> Case:
             normalise(torch.rand(300, 3, 1, 1, generator=generator).repeat(1, 1, 32, 32))
         ),
     }
-    return Case(cifar10.resnet(data), splits(data / "cifar10", 32, most=10_000) | unfamiliar)
+    return of_source(cifar10.resnet(data), splits(data / "cifar10", 32, most=10_000) | unfamiliar)
 
 
 def pacs(data: Path, cache: Path) -> Case:
@@ -74,7 +80,7 @@ def pacs(data: Path, cache: Path) -> Case:
         "new classes": images(files_in(data / "pacs/ood-new-classes"), SIDE),
         "textures": images(files_in(data / "textures"), SIDE),
     }
-    return Case(resnet18_source(data, cache).net, splits(data / "pacs", SIDE) | unfamiliar)
+    return of_source(resnet18_source(data, cache).net, splits(data / "pacs", SIDE) | unfamiliar)
 
 
 def distilbert(data: Path, cache: Path) -> Case:
@@ -97,7 +103,7 @@ def distilbert(data: Path, cache: Path) -> Case:
 
     sets = {name: texts(name) for name in ("train", "val", "test")}
     sets |= {name: texts(f"ood-{name}") for name in ("requests", "science")}
-    return Case(text.distilbert(), sets)
+    return of_source(text.distilbert(), sets)
 
 
 def on_imagenet(net: nn.Module, data: Path, **settings: Any) -> Case:
@@ -106,7 +112,7 @@ def on_imagenet(net: nn.Module, data: Path, **settings: Any) -> Case:
     fifth = len(files) // 5
     parts = {"train": files[: 2 * fifth], "val": files[2 * fifth : 3 * fifth], "test": files[3 * fifth :]}
     sets = {name: images(part, imagenet.SIDE, classes, **settings) for name, part in parts.items()}
-    return Case(
+    return of_source(
         net.eval(), sets | {"textures": images(files_in(data / "textures")[:150], imagenet.SIDE, **settings)}
     )
 
@@ -123,7 +129,47 @@ def vit(data: Path, cache: Path) -> Case:
 def camvid(data: Path, cache: Path) -> Case:
     """Pedestrians and cyclists are ignored in train and val. In test they keep their labels, 9 and 10."""
     sets = {name: camvid_batches(data, name) for name in ("train", "val", "test")}
-    return Case(quickly_trained(data, cache), sets, {"task": "segmentation"})
+    return of_source(quickly_trained(data, cache), sets, task="segmentation")
+
+
+def some(data: Data, count: int) -> Data:
+    return data.take(torch.randperm(data.size or 0, generator=torch.Generator().manual_seed(0))[:count])
+
+
+def tagger(data: Path, cache: Path) -> Case:
+    model = uq.convert(load_source(f"hf-hub:{text.BERT_NER}").net, "source")
+    sizes = zip(FAMILIAR, (600, 500, 500), strict=True)
+    sets = {name: some(open_for(model, data / f"text/conll/{name}.conll"), size) for name, size in sizes}
+    for name in ("science", "requests"):
+        sets[name] = some(open_unlabelled(model, data / f"text/sst2/ood-{name}.csv"), 150)
+    return Case(model, sets)
+
+
+def minilm_probe(data: Path, cache: Path) -> Case:
+    """A logistic regression on the frozen encoder, from 10 examples of each intent."""
+    train, val, test, other = (
+        pd.read_csv(data / f"text/clinc/{name}.csv").sample(frac=1, random_state=0)
+        for name in (*FAMILIAR, "ood")
+    )
+    names, net = sorted(set(train.label)), load_source(f"hf-hub:{text.MINILM}").net
+    model = uq.convert(net, "source", num_classes=len(names), class_names=names)
+    tables = train.groupby("label").head(10), val[:1500], test[:2000]
+    sets = {name: open_for(model, table) for name, table in zip(FAMILIAR, tables, strict=True)}
+    fit_head(model, inputs_of(model, sets["train"]), "")
+    model.update(fit=replace(model.fitted, untrained_head=False))
+    return Case(model, sets | {"out-of-scope requests": open_unlabelled(model, list(other.text[:500]))})
+
+
+def duo(data: Path, cache: Path) -> Case:
+    folder, net = data / "cifar10", cifar10.resnet(data)
+    classes, sizes = sorted(path.name for path in (folder / "train").iterdir()), (1500, 600, 800)
+    sets = {
+        name: images(files_in(folder / name)[:size], 32, classes)
+        for name, size in zip(FAMILIAR, sizes, strict=True)
+    }
+    model = uq.convert(net, "duo", partner=f"hf-hub:{DINO}", preprocessing=cifar10.PREPROCESSING)
+    uq.finetune(model, sets["train"], progress=False)
+    return Case(model, sets | {"CIFAR-100": images(files_in(folder / "ood-cifar100")[:400], 32)})
 
 
 CASES: dict[str, Callable[[Path, Path], Case]] = {
@@ -133,4 +179,10 @@ CASES: dict[str, Callable[[Path, Path], Case]] = {
     "ResNet-50": resnet50,
     "ViT-B/16": vit,
     "CamVid": camvid,
+}
+# These are not in the table's mean.
+FURTHER_CASES: dict[str, Callable[[Path, Path], Case]] = {
+    "BERT tagger": tagger,
+    "MiniLM probe": minilm_probe,
+    "ResNet-20 and DINOv2-small": duo,
 }

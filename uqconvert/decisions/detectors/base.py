@@ -1,8 +1,9 @@
 """What an OOD detector must do, and how several are fitted in one pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Protocol
 
 import torch
@@ -12,6 +13,9 @@ from uqconvert.decisions.scores import Scores
 from uqconvert.errors import UQError
 
 State = dict[str, Tensor]
+Scorer = Callable[[Scores], Tensor]
+# The feature of a text that is one over its number of tokens: the share of each in the other features' means.
+TOKEN_SHARE = "token-share"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Detector(ABC):
     def score(self, state: State, observation: Scores) -> Tensor:
         """[rows] in float32, larger for the unfamiliar. A row's score depends on no other row."""
 
+    def scorer(self, state: State) -> Scorer:
+        """`score` with this state. It is made once, so it can do the work that depends on no input."""
+        return partial(self.score, state)
+
 
 def budget_for(model_bytes: int) -> int:
     """The most that a detector may add to a model's file."""
@@ -51,6 +59,15 @@ def check_finite(rows: Tensor) -> Tensor:
             "Remove or mend the examples that hold such values.",
         )
     return rows
+
+
+def lengths_of(rows: Tensor) -> Tensor:
+    """[rows, 1] from [rows, width]. None is zero."""
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(1e-12)
+
+
+def at_unit_length(rows: Tensor) -> Tensor:
+    return rows / lengths_of(rows)
 
 
 def check_enough(rows: int) -> None:

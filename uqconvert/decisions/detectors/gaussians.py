@@ -1,9 +1,11 @@
 """Gaussians with one shared covariance: shrunk, and stored at a rank that fits and that shows no single example."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from uqconvert.decisions.detectors.base import State
 from uqconvert.decisions.detectors.clusters import clusters_of
@@ -129,19 +131,30 @@ def fit_gaussians(pool: Pool, budget_bytes: int, standardise: bool = False) -> S
         "shares": (counts / count).float(),
         "pooled": torch.tensor(pool.example_count()),
     }
-    centres = whitened(state, means.float()).to(dtype)
+    centres = whitening(state)(means.float()).to(dtype)
     return state | {"centres": centres, "squares": centres.float().square().sum(1)}
 
 
-def whitened(state: State, rows: Tensor) -> Tensor:
-    """The rows about the mean of all, where each class has `variance` in every direction."""
-    rows, directions = (rows - state["mean"]) / state["scale"], state["directions"].float()
-    return rows + (rows @ directions.T * state["gains"]) @ directions
+def whitening(state: State) -> Callable[[Tensor], Tensor]:
+    """From rows to the same about the mean of all, where each class has `variance` in every direction."""
+    # No stored direction has less variance than the rest, so each is shortened.
+    directions = state["directions"].float() * (-state["gains"]).clamp_min(0).sqrt()[:, None]
+    mean, scale = state["mean"], state["scale"]
+
+    def whitened(rows: Tensor) -> Tensor:
+        rows = (rows - mean) / scale
+        return torch.addmm(rows, F.linear(rows, directions), directions, alpha=-1)
+
+    return whitened
 
 
-def nearest_centre(state: State, white: Tensor) -> Tensor:
-    """The squared Mahalanobis distance from whitened rows to the nearest class."""
-    centres = state["centres"].float()
-    nearest = (2 * white @ centres.T - state["squares"]).argmax(1)
-    # The expanded square finds the class, but cancels too much to give the distance.
-    return (white - centres[nearest]).square().sum(1) / state["variance"]
+def nearest_centre(state: State) -> Callable[[Tensor], Tensor]:
+    """From whitened rows to their squared Mahalanobis distance from the nearest class."""
+    centres, halves, variance = state["centres"].float(), -state["squares"] / 2, state["variance"]
+
+    def distances(white: Tensor) -> Tensor:
+        # The expanded square finds the class, but cancels too much to give the distance.
+        apart = white - (centres[F.linear(white, centres, halves).argmax(1)] if len(centres) > 1 else centres)
+        return (apart * apart).sum(1) / variance
+
+    return distances

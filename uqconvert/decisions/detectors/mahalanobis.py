@@ -5,13 +5,20 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from uqconvert.decisions.detectors.base import Fitter, State, StreamingDetector
-from uqconvert.decisions.detectors.gaussians import dimensions, fit_gaussians, nearest_centre, whitened
+from uqconvert.decisions.detectors.base import Fitter, Scorer, State, StreamingDetector, at_unit_length
+from uqconvert.decisions.detectors.gaussians import dimensions, fit_gaussians, nearest_centre, whitening
 from uqconvert.decisions.detectors.pooling import FEWEST_POOLED, DistinctRows, Pool
 from uqconvert.decisions.scores import HEAD, INPUT, STAGE, Scores
 from uqconvert.errors import UQError
+
+# The last stage is as specialised as the head, and hides what the first two show.
+EARLY_STAGES = (f"{STAGE}1", f"{STAGE}2")
+
+
+def _distance_of(rows_of: Callable[[Scores], Tensor], state: State) -> Scorer:
+    whitened, distances = whitening(state), nearest_centre(state)
+    return lambda observation: distances(whitened(rows_of(observation)))
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,13 @@ class Mahalanobis(StreamingDetector):
         return _ClassFitter(self._rows, lambda pool: self._state(pool, budget_bytes))
 
     def score(self, state: State, observation: Scores) -> Tensor:
-        return nearest_centre(state, whitened(state, self._rows(observation)))
+        return self.scorer(state)(observation)
+
+    def scorer(self, state: State) -> Scorer:
+        return _distance_of(self._rows, state)
 
     def _rows(self, observation: Scores) -> Tensor:
-        return F.normalize(observation.feature(self.feature))
+        return at_unit_length(observation.feature(self.feature))
 
     def _state(self, pool: Pool, budget_bytes: int) -> State:
         return fit_gaussians(pool, budget_bytes) | {"dimensions": dimensions(pool.rows).float()}
@@ -50,10 +60,15 @@ class RelativeMahalanobis(Mahalanobis):
 
     name = "relative-mahalanobis"
 
-    def score(self, state: State, observation: Scores) -> Tensor:
-        white = whitened(state, self._rows(observation))
-        background = white.square().sum(1) - (white @ state["between"].float().T).square().sum(1)
-        return nearest_centre(state, white) - background / state["variance"]
+    def scorer(self, state: State) -> Scorer:
+        whitened, distances = whitening(state), nearest_centre(state)
+
+        def scores(observation: Scores) -> Tensor:
+            white = whitened(self._rows(observation))
+            background = white.square().sum(1) - (white @ state["between"].float().T).square().sum(1)
+            return distances(white) - background / state["variance"]
+
+        return scores
 
     def _state(self, pool: Pool, budget_bytes: int) -> State:
         state = fit_gaussians(pool, budget_bytes * 3 // 4)
@@ -74,7 +89,7 @@ class RelativeMahalanobis(Mahalanobis):
 
 @dataclass(frozen=True)
 class EarlyFeatures(StreamingDetector):
-    """(e - m)' inv(S) (e - m), where e joins the channel statistics of the earlier stages, at unit length.
+    """(e - m)' inv(S) (e - m), where e joins the channel statistics of the first two stages, each at unit length.
 
     Where there are no such stages, e is the table's row, or else the head's input, with standardised columns
     and at its own length. After Lee et al., "A Simple Unified Framework for Detecting Out-of-Distribution
@@ -84,23 +99,32 @@ class EarlyFeatures(StreamingDetector):
     name = "early-features"
 
     def reads(self, offered: Sequence[str]) -> tuple[str, ...]:
-        stages = tuple(sorted(name for name in offered if name.startswith(STAGE)))
+        stages = tuple(name for name in EARLY_STAGES if name in offered)
         return stages or tuple(name for name in (INPUT, HEAD) if name in offered)[:1]
 
     def fitter(self, budget_bytes: int) -> Fitter:
         return _EarlyFitter(self, budget_bytes)
 
     def score(self, state: State, observation: Scores) -> Tensor:
-        return nearest_centre(state, whitened(state, self.rows(observation)))
+        return self.scorer(state)(observation)
+
+    def scorer(self, state: State) -> Scorer:
+        return _distance_of(self.rows if "stages" in state else self._rows_of_format_2, state)
 
     def rows(self, observation: Scores) -> Tensor:
-        names = self.reads(list(observation.features)) or (HEAD,)
-        rows = torch.cat([observation.feature(name) for name in names], 1)
-        return F.normalize(rows) if _has_stages(observation) else rows
+        rows = [observation.feature(name) for name in self.reads(list(observation.features)) or (HEAD,)]
+        # A residual stream can grow a hundredfold, so at one common length the later stage would be all.
+        return torch.cat(list(map(at_unit_length, rows)), 1) if has_stages(observation) else rows[0]
+
+    def _rows_of_format_2(self, observation: Scores) -> Tensor:
+        stages = [
+            observation.feature(name) for name in sorted(observation.features) if name.startswith(STAGE)
+        ]
+        return at_unit_length(torch.cat(stages, 1)) if stages else self.rows(observation)
 
 
-def _has_stages(observation: Scores) -> bool:
-    return any(name.startswith(STAGE) for name in observation.features)
+def has_stages(observation: Scores) -> bool:
+    return any(name in observation.features for name in EARLY_STAGES)
 
 
 @dataclass
@@ -120,12 +144,13 @@ class _ClassFitter:
 class _EarlyFitter:
     detector: EarlyFeatures
     budget_bytes: int
-    standardise: bool = False
+    stages: int = 0
     sample: DistinctRows = field(default_factory=DistinctRows)
 
     def add(self, observation: Scores) -> None:
-        self.standardise = not _has_stages(observation)
+        self.stages = sum(name in observation.features for name in EARLY_STAGES)
         self.sample.add(self.detector.rows(observation), observation)
 
     def state(self) -> State:
-        return fit_gaussians(self.sample.pool(not self.standardise), self.budget_bytes, self.standardise)
+        state = fit_gaussians(self.sample.pool(self.stages > 0), self.budget_bytes, not self.stages)
+        return state | {"stages": torch.tensor(self.stages)}

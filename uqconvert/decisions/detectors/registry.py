@@ -4,12 +4,12 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from uqconvert.decisions.detectors.base import Detector, State, StreamingDetector
+from uqconvert.decisions.detectors.base import Detector, Scorer, State, StreamingDetector
 from uqconvert.decisions.detectors.fusion import Auto
 from uqconvert.decisions.detectors.mahalanobis import EarlyFeatures, Mahalanobis, RelativeMahalanobis
 from uqconvert.decisions.detectors.neighbours import NearestNeighbours
@@ -79,24 +79,28 @@ class FittedDetector:
     name: str
     state: State = field(default_factory=dict)
     pixel_state: State = field(default_factory=dict)
-    # The states as they are used: on a device, and widened from the half precision that keeps the file small.
-    _ready: dict[tuple[bool, torch.device], State] = field(default_factory=dict, init=False, repr=False)
+    # Each holds its state on a device, widened from the half precision that keeps the file small.
+    _scorers: dict[tuple[bool, torch.device], Scorer] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         detector_named(self.name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scorers": {}}
+
     def score(self, scores: Scores, by_pixel: bool = False) -> Tensor:
         """The OOD score of each row. It is infinite where it cannot be computed."""
         device = scores.uncertainty.device
-        if (by_pixel, device) not in self._ready:
-            with torch.inference_mode(False):
-                stored = (self.pixel_state if by_pixel else self.state).items()
-                self._ready[by_pixel, device] = {
-                    name: t.to(device, torch.float32 if t.is_floating_point() else None) for name, t in stored
-                }
         with torch.autocast(device.type, enabled=False):
-            found = detector_named(self.name).score(self._ready[by_pixel, device], scores).float()
-        return found.where(~found.isnan(), math.inf)
+            if (by_pixel, device) not in self._scorers:
+                with torch.inference_mode(False):
+                    state = {
+                        name: t.to(device, torch.float32 if t.is_floating_point() else None)
+                        for name, t in (self.pixel_state if by_pixel else self.state).items()
+                    }
+                    self._scorers[by_pixel, device] = detector_named(self.name).scorer(state)
+            found = self._scorers[by_pixel, device](scores).float()
+        return found.masked_fill(found.isnan(), math.inf)
 
 
 def best_detector(
@@ -150,7 +154,7 @@ def _when_read(batches: Batches) -> Iterable[Scores]:
 
 def _scores(detector: Detector, state: State, batches: Sequence[Scores]) -> Tensor:
     state = {key: tensor.to(batches[0].uncertainty.device) for key, tensor in state.items()}
-    scores = torch.cat([detector.score(state, observation) for observation in batches]).cpu()
+    scores = torch.cat(list(map(detector.scorer(state), batches))).cpu()
     return scores.nan_to_num(torch.finfo(scores.dtype).max)
 
 

@@ -1,12 +1,13 @@
 """Choose the layers whose inputs describe an example, and pool each input into one row for each example."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from uqconvert.decisions.detectors.base import TOKEN_SHARE
 from uqconvert.decisions.scores import HEAD, INPUT, LATE, STAGE
 from uqconvert.engine.graph.regions import blocks
 from uqconvert.engine.graph.rewriting import is_within
@@ -24,6 +25,7 @@ class FeatureSite:
 
     A row holds each channel's mean over positions and, with `with_std`, its standard deviation too.
     Where that would be too wide, the statistics of each `group` neighbouring channels are averaged.
+    The site named `token-share` gives one over the number of tokens instead.
     """
 
     name: str
@@ -39,7 +41,11 @@ class FeatureSite:
         if x.ndim == 2:
             # A copy, since the network may write to its own tensor later.
             return self._grouped(x.clone())
-        if mask is not None and x.ndim == 3 and mask.ndim == 2 and mask.shape[1] == x.shape[1]:
+        is_masked = mask is not None and x.ndim == 3 and mask.ndim == 2 and mask.shape[1] == x.shape[1]
+        if self.name == TOKEN_SHARE:
+            tokens = (mask != 0).float() if mask is not None and is_masked else x.new_ones(x.shape[:2])
+            return tokens.sum(1, keepdim=True).clamp_min(1).reciprocal()
+        if mask is not None and is_masked:
             kept = (mask != 0).unsqueeze(2)
             x, count = torch.where(kept, x, 0.0), kept.sum(1).clamp_min(1)
             mean = x.sum(1) / count
@@ -59,6 +65,8 @@ class FeatureSite:
         return self._grouped(self._channels_last(x).clone())
 
     def _channels_last(self, x: Tensor) -> Tensor:
+        if (self.batch_axis, self.channel_axis) == (0, -1):
+            return x.float()
         return x.float().movedim((self.batch_axis, self.channel_axis), (0, -1))
 
     def _grouped(self, x: Tensor) -> Tensor:
@@ -72,6 +80,7 @@ def choose_features(survey: Survey) -> tuple[FeatureSite, ...]:
 
     - `input` is the row of a table, where the first layer sees no positions.
     - `stage1` to `stage3` enter the blocks at one third and two thirds of the depth, and the last block.
+    - `token-share` is one over a text's number of tokens.
     - `late` enters the last layer before the head that still sees positions; on a table, a middle layer.
     - `head` enters the last linear layer or convolution.
     """
@@ -89,6 +98,8 @@ def choose_features(survey: Survey) -> tuple[FeatureSite, ...]:
     if spatial:
         stages = _stages(survey, spatial)
         earlier = [_stage(f"{STAGE}{number}", site) for number, site in enumerate(stages, 1)]
+        if _positions(stages[0]) in _token_counts(survey):
+            earlier.insert(0, replace(earlier[0], name=TOKEN_SHARE))
         earlier += [_stage(LATE, spatial[-1])] if spatial[-1] not in stages else []
     elif not _positions(layers[0]):
         hidden = [site for site in body if site.kind != "norm"][1:]
@@ -107,10 +118,14 @@ def _poolable_layers(survey: Survey) -> list[Site]:
         if site.use == "called" and site.takes_floats and _batch_axis(site) is not None
     ]
     # A mask of tokens fits no layer that sees a longer or shorter sequence, so padding would count there.
-    lengths = {(t.shape[1],) for t in survey.example.tensors() if t.ndim == 2 and not t.is_floating_point()}
+    lengths = _token_counts(survey)
     if any(_positions(site) in lengths for site in layers):
         return [site for site in layers if _positions(site) in (*lengths, ())]
     return layers
+
+
+def _token_counts(survey: Survey) -> set[tuple[int, ...]]:
+    return {(t.shape[1],) for t in survey.example.tensors() if t.ndim == 2 and not t.is_floating_point()}
 
 
 def _batch_axis(site: Site) -> int | None:
