@@ -28,7 +28,7 @@ def observed(
 
 def rows_of(observation, index):
     features = {name: rows[index] for name, rows in observation.features.items()}
-    others = (observation.log_probs, observation.uncertainty, observation.labels)
+    others = (observation.log_probs, observation.uncertainty, observation.labels, observation.group)
     return Observation(features, *(None if each is None else each[index] for each in others))
 
 

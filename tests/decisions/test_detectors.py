@@ -179,11 +179,11 @@ def test_regression_flags_rays_holes_and_a_constant_column_that_moved():
 
 def test_pixels_have_only_the_head():
     def pixels(seed, shift=0.0):
-        return observed(2000, seed, shift=shift, names=("head",))
+        return replace(observed(2000, seed, shift=shift, names=("head",)), group=torch.arange(2000) // 4)
 
     # The made-up probabilities say nothing here, so the distance alone must carry the sum.
     assert caught("auto", pixels(1), pixels(2), pixels(3), pixels(4, shift=3)) > 0.95
-    assert {key.partition(".")[0] for key in fitted("auto", pixels(1))[1]} == {"gen", "head"}
+    assert {key.partition(".")[0] for key in fitted("auto", pixels(1))[1]} == {"gen", "head", "size"}
 
 
 def test_a_network_without_features_is_scored_by_its_output():

@@ -50,8 +50,10 @@ _PARTS = {
     "partner": _Part(Mahalanobis(PARTNER), 2.5, 3),
     "clusters": _Part(NearestCluster(), 1.25, 1),
 }
-# The weights that differ where the network has stages, and then where it reads tokens.
-_WITH_STAGES, _WITH_TOKENS = {"early": 2.0}, {"entropy": 0.5}
+# The weights that differ where the network has stages, and where the entropy is a mean over words.
+_WITH_STAGES, _FOR_WORDS = {"early": 2.0}, {"entropy": 0.5}
+# In another light or place every pixel's features are far away, which hides the few pixels that are strange.
+_FOR_PIXELS = {"head": 0.25, "size": 0.25}
 # These parts see nothing but the head's input. They count in full once it varies in this many directions.
 _BEHIND_THE_HEAD, _DIMENSIONS_FOR_FULL_WEIGHT, _LEAST_WEIGHT = ("gen", "entropy", "margin", "head"), 5, 0.02
 # With fewer reference scores, the parts that read features flag familiar inputs at random, so they count for less.
@@ -115,20 +117,28 @@ class Auto(StreamingDetector):
 
 
 def _weights_for(observation: Scores) -> dict[str, float]:
-    """The parts that suit this network and task."""
-    offered = Auto().reads(list(observation.features))
+    """The parts that suit this network and task. Only pixels come in groups."""
+    offered, staged = Auto().reads(list(observation.features)), has_stages(observation)
     has_classes = observation.log_probs is not None and observation.log_probs.shape[1] > 1
-    needs = {"head": HEAD, "late": LATE, "early": HEAD, "clusters": INPUT, "partner": PARTNER}
-    parts = ["gen" if has_classes else "entropy", *(part for part in needs if needs[part] in offered)]
-    if has_classes and offered == (HEAD,):
-        # On the head alone, `early` only adds its length, which misleads on pixels but shows a far regression.
-        parts.remove("early")
-    weights = {part: _PARTS[part].weight for part in parts}
-    if has_stages(observation):
-        weights |= {"size": _PARTS["size"].weight} | _WITH_STAGES
-    if TOKEN_SHARE in offered and not has_classes:
-        weights |= _WITH_TOKENS
-    return weights
+    # Without stages, `early` reads a row at its own length. That shows a far regression, but blurs classes.
+    has_early = not has_classes or offered != (HEAD,)
+    suits = {
+        "gen": has_classes,
+        "entropy": not has_classes,
+        "margin": has_classes and staged,
+        "head": HEAD in offered,
+        "late": LATE in offered,
+        "early": HEAD in offered and has_early,
+        "size": staged or not has_early,
+        "clusters": INPUT in offered,
+        "partner": PARTNER in offered,
+    }
+    changed = (
+        (_WITH_STAGES if staged else {})
+        | (_FOR_WORDS if TOKEN_SHARE in offered else {})
+        | (_FOR_PIXELS if observation.group is not None else {})
+    )
+    return {part: changed.get(part, _PARTS[part].weight) for part in suits if suits[part]}
 
 
 def _parts_in(state: State) -> list[str]:
@@ -177,9 +187,11 @@ class _PartsFitter:
                 state |= _prefixed(part, self.fitters.pop(part).state())
             except TooFewExamples:
                 del weights[part]
-        if "head" in weights and "gen" in weights and "size" in self.weights:
-            del weights["gen"]
-            weights["margin"], state["margin.mean"] = _PARTS["margin"].weight, state["head.mean"].clone()
+        if "margin" in weights:
+            # It takes the place of GEN, if there is a mean to measure from.
+            del weights["gen" if "head" in weights else "margin"]
+        if "margin" in weights:
+            state["margin.mean"] = state["head.mean"].clone()
         if "head" in weights:
             share = (state["head.dimensions"].item() - 1) / (_DIMENSIONS_FOR_FULL_WEIGHT - 1)
             for part in weights.keys() & _BEHIND_THE_HEAD:
