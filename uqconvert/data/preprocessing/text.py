@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from uqconvert.data.preprocessing import checks
 from uqconvert.data.preprocessing.base import Preprocessing
@@ -27,6 +28,8 @@ _TRUNCATIONS = ("longest_first", "only_first", "only_second")
 # A file holds these only where they are not the default, which is how the files that predate them read.
 _OPTIONAL = ("fixed_length", "truncation", "split_special_tokens", "tagging")
 _EXAMPLE = ("A short text.", "This is a somewhat longer text, so that the other one is padded.")
+# Not in the batch, which must stay a plain dict of tensors for exports, trainers and torch.save.
+_examples_by_ids = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,9 @@ class TextPreprocessing(Preprocessing):
 
     def __call__(self, texts: Any) -> dict[str, Tensor]:
         """A list of texts or of pairs, one text, a DataFrame or a file's Path, as one padded batch."""
-        return self.batch(self.examples_in([texts] if isinstance(texts, str) else texts))
+        batch = self.batch(examples := self.examples_in([texts] if isinstance(texts, str) else texts))
+        _examples_by_ids[batch[IDS]] = examples
+        return batch
 
     def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, EncodedText]]:
         for path in paths:
@@ -180,6 +185,8 @@ class TextPreprocessing(Preprocessing):
     def _encodings(self, items: Sequence[tuple[str, ...]], source: str) -> list[Any]:
         backend = self.backend
         try:
+            if len(items) == 1:  # Waking the library's threads would take longer than the text does.
+                return [backend.encode(*items[0])]
             return backend.encode_batch([item if len(item) == 2 else item[0] for item in items])
         except Exception as error:  # The library has no class of its own for errors.
             raise UQError(
@@ -214,9 +221,12 @@ class TextPreprocessing(Preprocessing):
         return {name: self.padded(*columns[name]) for name in self.inputs}
 
     def padded(self, rows: Sequence[np.ndarray], value: int) -> Tensor:
-        tensors = [torch.from_numpy(row).long() for row in rows]
-        longest = [torch.zeros(self.max_length or 0, dtype=torch.long)] if self.fixed_length else []
-        return torch.nn.utils.rnn.pad_sequence(tensors + longest, True, value, self.padding_side)[: len(rows)]
+        length = max([*map(len, rows), (self.max_length or 0) * self.fixed_length])
+        batch = np.full((len(rows), length), value, np.int64)
+        for own, row in zip(batch, rows, strict=True):
+            start = length - len(row) if self.padding_side == "left" else 0
+            own[start : start + len(row)] = row
+        return torch.from_numpy(batch)
 
     def example(self) -> dict[str, Tensor]:
         return self.batch([self.encoded((text,)) for text in _EXAMPLE])
@@ -266,6 +276,12 @@ class TextPreprocessing(Preprocessing):
             length = f"any length, in windows of {self.max_length} tokens"
         columns = f", from {' and '.join(map(repr, self.columns))}" if self.columns else ""
         return f"text of {length}, with a vocabulary of {self.backend.get_vocab_size():,}{columns}"
+
+
+def examples_of(batch: Any) -> list[Any] | None:
+    """The examples of a batch whose ids are the very tensor that a `TextPreprocessing` gave."""
+    ids = batch.get(IDS) if isinstance(batch, Mapping) else None
+    return _examples_by_ids.get(ids) if isinstance(ids, Tensor) else None
 
 
 def parsed(content: str) -> Any:

@@ -109,6 +109,10 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         """Summed over the targets, and averaged over the examples and positions that have them."""
         return batch_mean(self._losses(outputs, targets).sum(), (~targets.isnan()).sum() / self.outputs)
 
+    def validation_loss(self, drop_in: Tensor, targets: Tensor) -> Tensor:
+        """The mean squared error, in the targets' own units."""
+        return (drop_in - aligned(targets, drop_in)).square().nanmean()
+
     def total_nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._losses(outputs, targets).sum()
 
@@ -137,7 +141,7 @@ class RegressionLikelihood(Likelihood[RegressionPrediction]):
         return bool(self.tau or self.noise or self.noise_factor)
 
     def _mixture(self, draws: Iterable[Draws]) -> Mixture:
-        """Without calibration's factor."""
+        """The mixture of the draws, before calibration's factor on its width."""
         head, parts, typical = self.head, [], None
         for chunk in draws:
             (means, parameters), blur = self.split(chunk.outputs, 2), None
