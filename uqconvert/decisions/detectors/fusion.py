@@ -50,8 +50,8 @@ _PARTS = {
     "partner": _Part(Mahalanobis(PARTNER), 2.5, 3),
     "clusters": _Part(NearestCluster(), 1.25, 1),
 }
-# The weights that differ where the network has stages, and where the entropy is a mean over words.
-_WITH_STAGES, _FOR_WORDS = {"early": 2.0}, {"entropy": 0.5}
+# The weights that differ where the network has stages or a partner, and where the entropy is a mean over words.
+_WITH_STAGES, _WITH_PARTNER, _FOR_WORDS = {"early": 2.0}, {"gen": 3.0}, {"entropy": 0.5}
 # In another light or place every pixel's features are far away, which hides the few pixels that are strange.
 _FOR_PIXELS = {"head": 0.25, "size": 0.25}
 # These parts see nothing but the head's input. They count in full once it varies in this many directions.
@@ -135,6 +135,7 @@ def _weights_for(observation: Scores) -> dict[str, float]:
     }
     changed = (
         (_WITH_STAGES if staged else {})
+        | (_WITH_PARTNER if PARTNER in offered else {})
         | (_FOR_WORDS if TOKEN_SHARE in offered else {})
         | (_FOR_PIXELS if observation.group is not None else {})
     )
@@ -187,11 +188,13 @@ class _PartsFitter:
                 state |= _prefixed(part, self.fitters.pop(part).state())
             except TooFewExamples:
                 del weights[part]
-        if "margin" in weights:
-            # It takes the place of GEN, if there is a mean to measure from.
-            del weights["gen" if "head" in weights else "margin"]
-        if "margin" in weights:
+        if "margin" in weights and "head" in weights:
             state["margin.mean"] = state["head.mean"].clone()
+            # The margin says what GEN does, but for a duo, whose partner's logits come from other features.
+            if "partner" not in weights:
+                del weights["gen"]
+        else:
+            weights.pop("margin", None)
         if "head" in weights:
             share = (state["head.dimensions"].item() - 1) / (_DIMENSIONS_FOR_FULL_WEIGHT - 1)
             for part in weights.keys() & _BEHIND_THE_HEAD:
