@@ -181,8 +181,8 @@ def test_pixels_have_only_the_head():
     def pixels(seed, shift=0.0):
         return replace(observed(2000, seed, shift=shift, names=("head",)), group=torch.arange(2000) // 4)
 
-    # The made-up probabilities say nothing here, so the distance alone must carry the sum.
-    assert caught("auto", pixels(1), pixels(2), pixels(3), pixels(4, shift=3)) > 0.95
+    # The made-up probabilities say nothing here, so the features alone must carry the sum, at their low weight.
+    assert caught("auto", pixels(1), pixels(2), pixels(3), pixels(4, shift=8)) > 0.95
     assert {key.partition(".")[0] for key in fitted("auto", pixels(1))[1]} == {"gen", "head", "size"}
 
 
@@ -199,7 +199,7 @@ def test_copies_of_a_few_examples_are_not_stored_even_if_rounding_sets_them_apar
     detector, state = fitted("auto", few, few)
     assert {key.partition(".")[0] for key in state} == {"entropy"}
     assert detector.score(state, few).isfinite().all()
-    with pytest.raises(UQError, match=f"at least 20 distinct examples, and has {distinct} "):
+    with pytest.raises(UQError, match=f"at least 20 distinct examples, and has {distinct}\\b"):
         fitted("early-features", few)
 
 
