@@ -140,8 +140,9 @@ def test_the_trend_with_a_text_s_length_is_found_only_where_there_is_one():
         1 / torch.randint(3, 40, (4000,), generator=generator),
         torch.randn(4000, generator=generator),
     )
-    found = fit_trend(5 + 60 * shares + 0.3 * (1 + 16 * shares) * noise, shares)
-    np.testing.assert_allclose(found, [5, 60, 16, 1 / 39], rtol=0.03)
+    held = shares.clamp_max(1 / 10)
+    found = fit_trend(5 + 60 * held + 0.3 * (1 + 16 * held) * noise, shares)
+    np.testing.assert_allclose(found, [5, 60, 16, 1 / 39, 1 / 10], rtol=0.03)
     assert fit_trend(noise, shares)[2] == 0
     for values, their_shares in (
         (noise[:29], shares[:29]),

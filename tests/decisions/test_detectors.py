@@ -127,7 +127,7 @@ def test_a_long_later_stage_does_not_hide_the_first():
     assert caught("early-features", seen(400, 1), None, seen(400, 2), seen(200, 3, shift=2)) > 0.9
 
 
-def texts(rows, seed, tokens=(3, 60), shift=0.0):
+def texts(rows, seed, tokens=(10, 60), shift=0.0):
     """Each feature is a mean over tokens, so it strays farther in a short text."""
     generator = torch.Generator().manual_seed(seed)
     shares, features = 1 / torch.randint(*tokens, (rows, 1), generator=generator), {}
@@ -137,11 +137,12 @@ def texts(rows, seed, tokens=(3, 60), shift=0.0):
     return Observation(features | {"token-share": shares}, None, torch.rand(rows, generator=generator))
 
 
-def test_short_texts_do_not_take_the_false_alarms_and_long_unfamiliar_ones_are_caught():
+def test_a_long_text_is_caught_though_it_lies_nearer_than_short_familiar_ones():
     data = texts(600, 1), texts(400, 2), texts(1000, 3)
-    assert caught("auto", *data, texts(300, 4, (3, 7))) < 0.15
     assert caught("auto", *data, texts(300, 5, (200, 500))) < 0.15
-    assert caught("auto", *data, texts(300, 6, (40, 100), shift=0.04)) > 0.9
+    long, short = texts(300, 6, (60, 100), shift=0.06), texts(300, 7, (4, 7))
+    assert caught("early-features", *data, long) < 0.3 and caught("auto", *data, long) > 0.8
+    assert caught("auto", *data, short) > 0.9
 
 
 def test_one_text_takes_few_operators_and_no_wait_and_a_used_detector_can_be_pickled():
