@@ -27,6 +27,7 @@ class Counts:
     operators: int = 0
     copies: int = 0
     waits: int = 0
+    copied_bytes: int = 0
 
 
 class _Counter(TorchDispatchMode):
@@ -41,6 +42,7 @@ class _Counter(TorchDispatchMode):
             source = args[name is aten.copy_]
             if source.device != result.device:
                 self.counts.copies += 1
+                self.counts.copied_bytes += source.nbytes
                 self.counts.waits += not ((kwargs or {}).get("non_blocking") or any(args[2:]))
         elif name in _READING or (name is aten.index and any(map(_is_mask, args[1]))):
             self.counts.waits += args[0].device.type == self.kind

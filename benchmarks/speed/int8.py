@@ -8,7 +8,6 @@ ABNN is not fine-tuned.
 
 import argparse
 import copy
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -32,6 +31,8 @@ from uqconvert.model.loop import some_of
 from uqconvert.model.opening import open_for
 
 BATCH, DRAWS, MEAN_DRAWS, TEXTS = 4, 9, 3, 400
+# The batch on which `speed` times ABNN beside the peer.
+TIMED_IMAGES = 8
 ONLY_A_TEMPERATURE = {"coverage": None, "false_alarm": None}
 QUALITY = ["Accuracy", "NLL", "Error AUROC"]
 Probs = Callable[[Any], Tensor]
@@ -75,7 +76,7 @@ def source_table(
     temperature = cached(folder / "temperature.pt", lambda: calibrated().task.temperature)
     int8, timed = in_int8(lambda: raw, val, folder / "source.onnx"), batches[len(batches) // 2][0]
     work = {"float32": partial(raw.predict, timed), "int8": partial(int8, timed)}
-    seconds = median_seconds(work, 3 * arguments.rounds, time.process_time)
+    seconds = median_seconds(work, 3 * arguments.rounds)
     tempered = found | {"probs": (found["probs"].log() / temperature).softmax(1)}
     rows = [
         ["source", *quality(found), "1.00"],
@@ -101,17 +102,17 @@ def abnn_table(net: torch.nn.Module, val: Any, batches: list[Any], arguments: ar
         f"{DRAWS} draws, int8": in_int8(lambda: full, val, folder / "abnn.onnx"),
     }
     in_float32, adaptive, in_8_bits = contestants
-    work = {name: partial(contestants[name], batches[0][0]) for name in (in_float32, in_8_bits)}
-    # Its cost depends on the inputs, so it is timed on images that are spread through the data.
-    spread = [x for x, _ in batches[:: max(len(batches) // arguments.adaptive_batches, 1)]]
+    # The cost of `mean_draws` depends on the inputs, so it is timed on several batches. Their order is random.
+    spread = torch.cat([x for x, _ in batches]).split(TIMED_IMAGES)[: arguments.adaptive_batches]
+    work = {name: partial(contestants[name], spread[0]) for name in (in_float32, in_8_bits)}
     found = {
         name: scored(run, batches, folder / f"abnn-{at}.pt")
         for at, (name, run) in enumerate(contestants.items())
     }
     work[adaptive] = lambda: [contestants[adaptive](x) for x in spread]
     if installed("torch_uncertainty"):
-        work["peer"] = partial(peers.torch_uncertainty_abnn(net, DRAWS), batches[0][0])
-    seconds = median_seconds(work, arguments.rounds, time.process_time)
+        work["peer"] = partial(peers.torch_uncertainty_abnn(net, DRAWS), spread[0])
+    seconds = median_seconds(work, arguments.rounds)
     seconds[adaptive] /= len(spread)
     source = scored(in_pytorch(lambda: uq.convert(net, "source")), batches, folder / "source.pt")
     source = {key: source[key][: len(found[adaptive]["labels"])] for key in ("probs", "labels")}
@@ -133,7 +134,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--val", type=int, default=48, help="examples to calibrate on; the others are scored")
     parser.add_argument("--abnn-images", type=int, default=200, help="how many of those ABNN is scored on")
-    parser.add_argument("--adaptive-batches", type=int, default=10, help="how many batches time mean_draws")
+    parser.add_argument("--adaptive-batches", type=int, default=8, help="how many batches time mean_draws")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--results", type=Path, default=Path("results/int8"))
 

@@ -47,4 +47,4 @@ def run(arguments: argparse.Namespace) -> None:
     for name, call in calls(arguments.methods, device):
         call()
         rows.append([name, *(f"{count:,}" for count in astuple(counted(call, device)))])
-    print_table(["One call", "Operators", "Copies", "Waits"], rows)
+    print_table(["One call", "Operators", "Copies", "Waits", "Bytes copied"], rows)

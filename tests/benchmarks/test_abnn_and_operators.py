@@ -24,5 +24,5 @@ def test_reads_count_as_waits_and_moves_as_copies():
     assert counted(lambda: (x * 2).sum().item(), x.device) == Counts(3, 0, 1)
     assert counted(lambda: x[x > 1], x.device) == Counts(2, 0, 1)
     assert counted(lambda: (x.to("meta"), x.to("meta", non_blocking=True), x.double()), x.device) == Counts(
-        3, 2, 1
+        3, 2, 1, 32
     )

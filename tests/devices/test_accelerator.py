@@ -26,7 +26,7 @@ from benchmarks.harness.counting import counted
 from uqconvert.checkpoints.pretrained import from_folder
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.tracing import trace
-from uqconvert.engine.weights import checksum, unique_tensors
+from uqconvert.engine.weights import Fingerprint, checksum, unique_tensors
 from uqconvert.hardware import generator_states, resolve_device
 from uqconvert.model.loop import batch_size_for
 
@@ -250,3 +250,22 @@ def test_looking_for_edits_takes_one_wait_and_finds_them(method, monkeypatch):
     next(model.sampler.net.parameters()).data[5].neg_()
     with pytest.warns(uq.UQWarning, match="dropped"):
         assert model.predict(x).is_ood is None
+
+
+@pytest.mark.parametrize("method", ["mc-dropout", "abnn"])
+def test_the_noise_of_activations_stays_on_the_device(method):
+    options = {"noise": "element", "start": "all"}
+    here, x = uq.convert(filled(small_cnn()), method, example_input=batch(SHAPE), **options), batch(SHAPE)
+    there, on_device = copy.deepcopy(here).to(DEVICE), x.to(DEVICE)
+    for seed, side in ((0, 8), (1, 8), (1, 12), (0, 8)):
+        other = batch((3, side, side))
+        assert_same(there.sample(other, seed=seed), here.sample(other, seed=seed))
+    assert counted(partial(there.predict, on_device), DEVICE).copies == 1  # The look for edits.
+
+
+def test_looking_for_edits_brings_back_little_of_a_stack_of_members():
+    stack = torch.randn(4, 64, 64, 9).to(DEVICE)
+    fingerprint = Fingerprint([stack])
+    assert counted(partial(fingerprint.matches, [stack]), DEVICE).copied_bytes < stack.nbytes / 100
+    stack.data[3, 5, 7, 1:2].neg_()
+    assert not fingerprint.matches([stack])

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import uqconvert as uq
 from benchmarks.harness.counting import counted
+from uqconvert.engine import fused
 from uqconvert.errors import FallbackError
 
 X = batch((3, 8, 8))
@@ -42,6 +43,16 @@ def test_draws_too_large_to_keep_folded_are_still_prepared_only_once(monkeypatch
         return counted(lambda: own.sample(X), X.device).operators
 
     assert operators(2**30) < operators(4 * weights) < operators(0) / 2
+
+
+def test_weights_are_packed_again_for_a_batch_size_that_lasts_and_not_for_one_that_passes(monkeypatch):
+    model, packed = uq.convert(filled(TinyResNet()), "source", example_input=X), []
+    x, pack = torch.randn(9, 3, 8, 8), fused.onednn_packed_weight
+    model.predict(x)
+    monkeypatch.setattr(fused, "onednn_packed_weight", lambda *a: packed.append(a[-1][0]) or pack(*a))
+    for rows in (3, 9, 5, 9, *[4] * 12):
+        assert_close(model.sample(x[:rows]), model.sample(x[:rows], fast=False), atol=1e-4, rtol=1e-4)
+    assert set(packed) == ({4} if torch.backends.mkldnn.is_available() else set())
 
 
 def in_place(model):

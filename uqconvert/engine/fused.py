@@ -15,22 +15,34 @@ from uqconvert.torch_internals import (
     onednn_packed_weight,
 )
 
+# More than the views of one batch.
+_REPEATS = 8
+
 
 class ReorderedWeight:
     """A weight in oneDNN's layout for the latest shape of input. Any other layout is converted in each call,
-    which can take ten times as long as the convolution."""
+    which can take ten times as long as the convolution.
+
+    The layout seldom depends on the number of rows, which `mean_draws` changes in every call. So after the first batch,
+    a new number of rows must last before it gets its own.
+    """
 
     def __init__(self, weight: Tensor, geometry: tuple[Any, ...], shape: Sequence[int]) -> None:
         self.weight, self.geometry = weight, geometry
         self.latest = self._pack(shape)
+        self.rows, self.repeats, self.for_example = 0, 0, True
 
     def _pack(self, shape: Sequence[int]) -> tuple[tuple[int, ...], Tensor]:
         packed = onednn_packed_weight(self.weight, *self.geometry, list(shape))
         return tuple(shape), packed
 
     def for_input(self, x: Tensor) -> Tensor:
-        if self.latest[0] != tuple(x.shape):
-            self.latest = self._pack(x.shape)
+        shape, packed_for = tuple(x.shape), self.latest[0]
+        self.rows, self.repeats = len(x), self.repeats + 1 if len(x) == self.rows else 0
+        if shape != packed_for and (
+            self.for_example or self.repeats >= _REPEATS or shape[1:] != packed_for[1:]
+        ):
+            self.latest, self.for_example = self._pack(shape), False
         return self.latest[1]
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -41,6 +41,23 @@ def seeded_construction(seed: int) -> Iterator[None]:
         yield
 
 
+@dataclass
+class KeptNoise:
+    """The activations' noise between calls, up to `room` bytes. An accelerator would wait while it was drawn again."""
+
+    room: int
+    blocks: dict[Hashable, tuple[Hashable, Tensor]] = field(default_factory=dict)
+
+    def get(self, place: Hashable, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """Each `place` holds the noise for its latest `key`."""
+        held, block = self.blocks.pop(place, (None, None))
+        self.room += 0 if block is None else block.nbytes
+        block = make() if block is None or held != key else block
+        if block.nbytes <= self.room:
+            self.blocks[place], self.room = (key, block), self.room - block.nbytes
+        return block
+
+
 @dataclass(frozen=True)
 class Draw:
     """One function out of the distribution. Its noise depends only on `seed`, `index` and the site's name.
@@ -57,6 +74,7 @@ class Draw:
     span: range | None = None
     blocks: dict[Any, tuple[int, Tensor]] = field(default_factory=dict, repr=False, compare=False)
     tables: dict[str, tuple[Any, Tensor]] = field(default_factory=dict, repr=False, compare=False)
+    kept: KeptNoise | None = field(default=None, repr=False, compare=False)
 
     def select(self, members: Tensor) -> Tensor:
         """The member's row. Under `torch.vmap`, torch 2.8 cannot index with a tensor that has no axes."""
@@ -98,12 +116,19 @@ class Draw:
 
     def _laid_out(self, make: Callable[..., Tensor], site: str, sizes: tuple[int, ...], x: Tensor) -> Tensor:
         if len(sizes) != 4:
-            return self._noise(make, site, sizes, x.device)
+            return self._noise(make, site, sizes, x.device, self.kept)
         # Channels last, as the fast path's activations are: mixed layouts multiply slowly.
-        return self._noise(make, site, (sizes[0], *sizes[2:], sizes[1]), x.device).permute(0, 3, 1, 2)
+        return self._noise(make, site, (sizes[0], *sizes[2:], sizes[1]), x.device, self.kept).permute(
+            0, 3, 1, 2
+        )
 
     def _noise(
-        self, make: Callable[..., Tensor], site: str, shape: tuple[int, ...], device: torch.device
+        self,
+        make: Callable[..., Tensor],
+        site: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        kept: KeptNoise | None = None,
     ) -> Tensor:
         if self.seed is None:
             return make(shape, device=device, dtype=torch.float32)
@@ -123,6 +148,8 @@ class Draw:
                     self.tables[site] = wanted, table
             return table.index_select(0, self.index.view(1) - first * size)[0]
         number, row = divmod(self.index, size)
+        if kept is not None:
+            return kept.get((site, number), (self.seed, shape), lambda: block(number))[row]
         if size == 1:
             return block(number)[0]
         if self.blocks.get((site, shape), (None,))[0] != number:

@@ -15,7 +15,7 @@ from uqconvert.engine.features import Features, recording
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.proxy import StaleTrace
 from uqconvert.engine.graph.rewriting import first_weight, slots_of, substituted
-from uqconvert.engine.noise import Draw, NoiseLayer, Variation
+from uqconvert.engine.noise import Draw, KeptNoise, NoiseLayer, Variation
 from uqconvert.engine.program import Program, Values
 from uqconvert.engine.reuse import Reuse
 from uqconvert.engine.weights import Fingerprint, listed_modules
@@ -41,6 +41,7 @@ class Built:
     centre: dict[Hashable, Values] = field(default_factory=dict)
     batches_draws: bool = True
     noise: dict[str, Any] = field(default_factory=dict)
+    kept_noise: KeptNoise | None = None
 
 
 class Runner:
@@ -179,8 +180,10 @@ class Runner:
         if keep and built.prepared_for != key:
             built.prepared, built.prepared_for = {}, key
         prepared = built.prepared if keep else {}
+        if built.kept_noise is None and self._device() != "cpu":
+            built.kept_noise = KeptNoise(self._room())
         for index in left:
-            draw = draws.draw(index)
+            draw = draws.draw(index, kept=built.kept_noise if draws.recurs else None)
             with self.lock:
                 values = prepared.get(index) or program.prepare(self.values(draw), size <= room)
             if keep:
@@ -349,9 +352,13 @@ class DrawPlan:
         return self.count, self.seed
 
     def draw(
-        self, index: Any, span: range | None = None, tables: dict[str, Any] | None = None
+        self,
+        index: Any,
+        span: range | None = None,
+        tables: dict[str, Any] | None = None,
+        kept: KeptNoise | None = None,
     ) -> Draw | None:
         if self.seed is None:
             return None
-        kept = {} if tables is None else tables
-        return Draw(index, index % self.members, self.seed, self.per_input, span, self.blocks, kept)
+        tables = {} if tables is None else tables
+        return Draw(index, index % self.members, self.seed, self.per_input, span, self.blocks, tables, kept)

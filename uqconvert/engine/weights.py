@@ -160,7 +160,9 @@ class _Gathered:
         summed: dict[tuple[torch.dtype, int], dict[_Part, Tensor]] = {}
         total = 0
         for part, tensor in tensors.items():
-            memory, step = _memory_of(tensor), _step_through(tensor)
+            memory = _memory_of(tensor)
+            # A sum meets every value, so the sample beside it stays small, even of a tensor with few rows.
+            step = max(len(memory) // _FEWEST_SAMPLED, 1) if part[1] else _step_through(tensor)
             sampled.setdefault(memory.dtype, {})[part] = memory[::step]
             if part[1] and step > 1:
                 total += memory.nbytes
