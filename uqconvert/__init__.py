@@ -10,7 +10,6 @@ from uqconvert.version import __version__ as __version__
 if TYPE_CHECKING:
     from uqconvert import metrics
     from uqconvert.calibration.calibrating import calibrate
-    from uqconvert.cli.export import export
     from uqconvert.conversion.converting import convert
     from uqconvert.conversion.outputs import from_outputs
     from uqconvert.data.text import encoding
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from uqconvert.evaluation.drifting import drift
     from uqconvert.evaluation.evaluating import evaluate
     from uqconvert.evaluation.ranking import rank
+    from uqconvert.files.export.writing import export
     from uqconvert.files.saving import load, save
     from uqconvert.model.uncertain import UncertainModel
     from uqconvert.report import plots

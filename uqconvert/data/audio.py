@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from uqconvert.data.images import folder_contents
+from uqconvert.data.images import files_under
 from uqconvert.errors import UQError, brief
 from uqconvert.options import require_extra
 
@@ -24,7 +24,7 @@ AUDIO_SUFFIXES = (
 )
 _SAMPLES_AT_ONCE = 2**22
 _MOST_CHANNELS = 64
-_SECONDS_OF_ROUNDING = 0.1
+SECONDS_OF_ROUNDING = 0.1
 # libsndfile reads what there is of a file that was cut short, and says so only in its log.
 # Phones leave out an Ogg stream's last mark too, but they end on a whole page.
 _LOST_END = re.compile(r"lacks an end-of-stream bit.*Junk after the last page", re.DOTALL)
@@ -162,7 +162,7 @@ class Recording:
                 raise DamagedRecording(
                     self.name, "it has no header for its length, so only a part can be decoded"
                 )
-        elif left > _SECONDS_OF_ROUNDING * sound.samplerate:
+        elif left > SECONDS_OF_ROUNDING * sound.samplerate:
             lost, stated = left / sound.samplerate, count / sound.samplerate
             raise DamagedRecording(self.name, f"{lost:.1f} of its {stated:.1f} seconds are missing")
         if left == count:
@@ -217,18 +217,5 @@ def is_audio_name(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
 
 
-def recordings_in(folder: Path) -> list[Path]:
-    """The visible ones directly in `folder`, by name."""
-    return sorted(
-        each
-        for each in folder.iterdir()
-        if is_audio_name(each.name) and each.name[0] != "." and not each.is_dir()
-    )
-
-
-def recordings_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """Those at any depth. `above` stops a link that leads back to an enclosing folder."""
-    if (real := folder.resolve()) in above:
-        return []
-    deeper = [path for each in folder_contents(folder)[0] for path in recordings_under(each, (*above, real))]
-    return recordings_in(folder) + deeper
+def recordings_under(folder: Path) -> list[Path]:
+    return files_under(folder, is_audio_name)

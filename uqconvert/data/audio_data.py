@@ -47,6 +47,9 @@ class AudioData(IndexedData):
         self._report()
         self.preprocessing.measured(recordings, self._seconds)
 
+    def how_to_label(self) -> str:
+        return "List the recordings in a table beside their targets, and name that column with --target."
+
     def name_of(self, position: int) -> str | None:
         recording = self._recordings[int(self._rows[position])]
         return recording.name if isinstance(recording.source, Path) else None

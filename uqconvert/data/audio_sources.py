@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 
 from uqconvert.data import folders
 from uqconvert.data.audio import (
     LOWEST_RATE,
+    SECONDS_OF_ROUNDING,
     Recording,
     is_audio_name,
     is_recording,
-    recordings_in,
     recordings_under,
 )
 from uqconvert.data.images import folder_contents
+from uqconvert.data.listed_paths import listed_paths
 from uqconvert.data.splits import rows_of_split
-from uqconvert.data.tables import Table, frame_table
+from uqconvert.data.tables import Table, read_table
 from uqconvert.data.text import read_text
 from uqconvert.data.text_tables import read_text_table, records_table
 from uqconvert.errors import UQError
@@ -35,7 +35,6 @@ GIVEN = "label"
 _PATH_HEADERS = ("file", "path", "audio", "file name", "filename", "audio filepath", "wav")
 _LISTS_IN_FOLDER = ("metadata.csv", "metadata.jsonl")
 _ROWS_SAMPLED = 100
-_SECONDS_OF_ROUNDING = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def list_recordings(data: Any, split: str, transcribed: bool, labelled: bool = T
     if isinstance(data, str | PathLike):
         return _at_path(Path(data).expanduser(), split, transcribed, labelled)
     if (isinstance(data, Mapping) and not is_recording(data)) or hasattr(data, "iloc"):
-        return _in_table(frame_table(data), Path(), split)
+        return _in_table(read_table(data), Path(), split)
     if is_recording(data):
         return Listing([Recording.of(data)])
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
@@ -76,7 +75,7 @@ def list_recordings(data: Any, split: str, transcribed: bool, labelled: bool = T
         ]
         return found[0] if len(found) == 1 else Listing([one for each in found for one in each.recordings])
     if all(isinstance(item, Mapping) and not is_recording(item) for item in items):
-        return _in_table(frame_table(items), Path(), split)
+        return _in_table(read_table(items), Path(), split)
     if all(isinstance(item, tuple | list) and len(item) == 2 and not is_recording(item) for item in items):
         return _with_targets([item[0] for item in items], [item[1] for item in items])
     return Listing(list(map(Recording.of, items)))
@@ -120,7 +119,7 @@ def _in_class_folders(paths: Sequence[Path], folder: Path) -> Listing:
     labelled = [(path, each.name) for each in folder_contents(folder)[0] for path in recordings_under(each)]
     if not labelled:
         return Listing(list(map(Recording, paths)))
-    if loose := [path.name for path in recordings_in(folder)]:
+    if loose := [path.name for path in folder_contents(folder, is_audio_name)[1]]:
         warn(
             f"{len(loose)} recordings in {folder} are in no class folder, and were left out: {listing(loose)}."
         )
@@ -147,7 +146,7 @@ def _in_table(whole: Table, path: Path, split: str) -> Listing:
             "Put a name above every column, such as file and text.",
         )
     table = _only(whole, split)
-    paths = _found([name.replace("\\", "/") for name in table.texts(column)], path, table.source)
+    paths = listed_paths(table, column, path, ("audio", "clips", "wavs"), "recordings")
     recordings, times = _parts(table, paths)
     return Listing(recordings, table.without([column, "split", *times]), whole)
 
@@ -156,23 +155,6 @@ def _only(table: Table, split: str) -> Table:
     if (rows := rows_of_split(table, split)) is not table:
         note(f"Only the {split} rows of {table.source} are read.")
     return rows
-
-
-def _found(names: Sequence[str], listed_in: Path, source: str) -> list[Path]:
-    """Paths start at the table's folder, at one of the usual folders in it, or here."""
-
-    def on_disk(root: Path, name: str) -> Path:
-        forms = [root / name, *(root / normalize(form, name) for form in ("NFC", "NFD"))]
-        return next((each for each in forms if each.is_file()), forms[0])
-
-    home = listed_in.parent
-    for root in (home, *(home / name for name in ("audio", "clips", "wavs", listed_in.stem)), Path()):
-        if any(on_disk(root, name).is_file() for name in names[:_ROWS_SAMPLED]):
-            return [on_disk(root, name) for name in names]
-    raise UQError(
-        f"The recordings that {source} lists, such as {names[0]}, were not found.",
-        "Write their paths relative to the table's folder.",
-    )
 
 
 def _parts(table: Table, paths: Sequence[Path]) -> tuple[list[Recording], tuple[str, ...]]:
@@ -213,7 +195,7 @@ def _cut_their_files(table: Table, times: Sequence[str], whole: Sequence[Recordi
         with suppress(UQError):
             lengths[at] = each.seconds(LOWEST_RATE)
     is_past, is_shorter = (
-        ends > lengths + _SECONDS_OF_ROUNDING,
-        ends - starts < lengths - _SECONDS_OF_ROUNDING,
+        ends > lengths + SECONDS_OF_ROUNDING,
+        ends - starts < lengths - SECONDS_OF_ROUNDING,
     )
     return bool(is_shorter.any() and not is_past.any())

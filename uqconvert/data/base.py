@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from uqconvert import distributed
-from uqconvert.data.preprocessing import Preprocessing
+from uqconvert.data.preprocessing import Preprocessing, TablePreprocessing
 from uqconvert.data.tables import Table
-from uqconvert.data.targets import WHITE, Numbers, TargetReader
+from uqconvert.data.targets import WHITE, Masks, Numbers, TargetReader
 from uqconvert.errors import UQError
 
 Batch = tuple[Any, Tensor | None]
@@ -132,6 +132,16 @@ class Data(ABC):
     def only_at(self, positions: Sequence[int]) -> "Data":
         """The examples at these rising positions. Unlike `at`, it may keep ready-made batches as they are."""
         return self.at(positions)
+
+    def how_to_label(self) -> str:
+        """The remedy for a job that needs labels, where this data has none."""
+        if isinstance(self.preprocessing, TablePreprocessing):
+            return "Name the table's label column with --target (target=), or give a tuple (rows, labels)."
+        if isinstance(self._reader, Masks):
+            return "Use a folder with images/ and masks/ in it, or pairs of image and mask."
+        if isinstance(self._reader, Numbers):
+            return "List the files in a table beside their targets, or give pairs of input and target."
+        return "Use a folder with one subfolder for each class, or pairs of input and target."
 
     def name_of(self, position: int) -> str | None:
         """The example's file or text, if it has one."""

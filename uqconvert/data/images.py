@@ -1,7 +1,7 @@
 """Find the files that hold one input each, and decode 8-bit pictures."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -111,33 +111,35 @@ def is_input_name(name: str) -> bool:
     return is_image_name(name) or is_array_name(name)
 
 
-def of_one_kind(files: list[Path]) -> list[Path]:
-    """Arrays that lie among images are something else, such as their features."""
-    return [file for file in files if is_image_name(file.name)] or files
-
-
 def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in _SYSTEM_FOLDERS
 
 
-def folder_contents(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The visible subfolders, and images or arrays, directly in a folder, each sorted by name."""
+def folder_contents(
+    folder: Path, wanted: Callable[[str], bool] = is_input_name
+) -> tuple[list[Path], list[Path]]:
+    """The visible subfolders and the `wanted` files directly in a folder, each sorted by name."""
     try:
         with os.scandir(folder) as scan:
             entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry.name))
     except OSError as error:
         raise UQError(f"Cannot list {folder}: {error.strerror}.", "Check the path.") from error
     folders = [folder / name for name, is_folder in entries if is_folder]
-    return folders, [folder / name for name, is_folder in entries if not is_folder and is_input_name(name)]
+    return folders, [folder / name for name, is_folder in entries if not is_folder and wanted(name)]
 
 
-def images_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """The images at any depth or, if there are none, the arrays. `above` stops a link that leads back to an enclosing folder."""
-    real = folder.resolve()
-    if real in above:
+def files_under(folder: Path, wanted: Callable[[str], bool], above: tuple[Path, ...] = ()) -> list[Path]:
+    """The `wanted` files at any depth. `above` stops a link that leads back to an enclosing folder."""
+    if (real := folder.resolve()) in above:
         return []
-    folders, images = folder_contents(folder)
-    return of_one_kind(images + [image for each in folders for image in images_under(each, (*above, real))])
+    folders, files = folder_contents(folder, wanted)
+    return files + [file for each in folders for file in files_under(each, wanted, (*above, real))]
+
+
+def images_under(folder: Path) -> list[Path]:
+    """The images at any depth or, if there are none, the arrays. Arrays among images are something else, such as features."""
+    files = files_under(folder, is_input_name)
+    return [file for file in files if is_image_name(file.name)] or files
 
 
 def no_images(folder: Path) -> UQError:

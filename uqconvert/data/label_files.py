@@ -1,7 +1,6 @@
 """A table of image paths and labels. It needs no torch."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from uqconvert.data.images import is_input_name
-from uqconvert.data.names import plain, split_named
+from uqconvert.data.listed_paths import listed_paths
+from uqconvert.data.names import plain
+from uqconvert.data.splits import only_split, splits_of
 from uqconvert.data.tables import Table, with_header
 from uqconvert.errors import UQError
 from uqconvert.messages import listing, warn
@@ -28,31 +29,14 @@ class LabelFile:
     image_column: str
 
     def splits(self) -> set[str | None]:
-        return set(map(split_named, self.table.texts("split"))) if self.table.has("split") else set()
+        return splits_of(self.table)
 
     def only(self, split: str) -> "LabelFile":
         """The rows of one split, if a column named `split` assigns them."""
-        if not self.splits():
-            return self
-        names = self.table.texts("split")
-        if None in self.splits() or split not in self.splits():
-            raise UQError(
-                f"The split column of {self.path} holds {listing(sorted(set(names)))}.",
-                f"Use only train, val and test there, with some rows in {split}.",
-            )
-        return replace(self, table=self.table.rows([split_named(name) == split for name in names]))
+        return replace(self, table=only_split(self.table, split)) if self.splits() else self
 
     def images(self) -> list[Path]:
-        """Paths start at the file's folder, at `images` or a folder of the file's name in it, or here."""
-        names = [name.replace("\\", "/") for name in self.table.texts(self.image_column)]
-        home = self.path.parent
-        for root in (home, home / "images", home / self.path.stem, Path()):
-            if any(_spelled_on_disk(root, name).is_file() for name in names[:100]):
-                return [_spelled_on_disk(root, name) for name in names]
-        raise UQError(
-            f"The images that {self.path} lists, such as {names[0]}, were not found.",
-            "Write their paths relative to the file's folder.",
-        )
+        return listed_paths(self.table, self.image_column, self.path, ["images"], "images")
 
     def label_columns(self, target: Sequence[str], several: bool) -> tuple[str, ...]:
         """The columns that hold the labels: none in a bare list of images."""
@@ -187,15 +171,3 @@ def _one_spelling(texts: list[str]) -> dict[str, str]:
     chosen: dict[str, str] = {}
     names = {text: re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", text) for text in dict.fromkeys(texts)}
     return {text: chosen.setdefault(plain(name) if name[1:] else name, name) for text, name in names.items()}
-
-
-def _spelled_on_disk(root: Path, name: str) -> Path:
-    """macOS stores accents decomposed, and other systems as they were typed."""
-    if name.isascii():
-        return root / name
-    paths = [
-        root / name,
-        root / unicodedata.normalize("NFC", name),
-        root / unicodedata.normalize("NFD", name),
-    ]
-    return next((path for path in paths if path.is_file()), paths[0])

@@ -56,6 +56,9 @@ class ReferenceData(IndexedData):
         self._examples, self._references = examples, references
         self._lengths = torch.tensor([self.preprocessing.length(each) for each in examples])
 
+    def how_to_label(self) -> str:
+        return "Add a column of reference answers, or name it with --target (target=)."
+
     def name_of(self, position: int) -> str:
         return self._examples[int(self._rows[position])].text
 

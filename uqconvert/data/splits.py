@@ -14,9 +14,12 @@ def splits_of(table: Table) -> set[str | None]:
 
 def rows_of_split(table: Table, split: str, ignored: Sequence[str] = ()) -> Table:
     """The rows of one split, if a column named `split` assigns them to several."""
-    if len(splits := splits_of(table.without(ignored))) < 2:
-        return table
-    names = table.texts("split")
+    return table if len(splits_of(table.without(ignored))) < 2 else only_split(table, split)
+
+
+def only_split(table: Table, split: str) -> Table:
+    """The rows that the column `split` assigns to this one. It raises if there are none."""
+    names, splits = table.texts("split"), splits_of(table)
     if None in splits or split not in splits:
         raise UQError(
             f"The split column of {table.source} holds {listing(sorted(set(names)))}.",

@@ -57,6 +57,9 @@ class TextData(IndexedData):
     def texts(self) -> list[EncodedText]:
         return [self._texts[row] for row in self._rows.tolist()]
 
+    def how_to_label(self) -> str:
+        return "Add a label column, or name it with --target. Tags come from a CoNLL file."
+
     def name_of(self, position: int) -> str:
         return self._texts[int(self._rows[position])].text
 

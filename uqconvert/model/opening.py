@@ -1,6 +1,5 @@
 """Open data the way that a model reads it, and learn its class names, columns and scaling from the first that it is fitted on."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from uqconvert.data.audio_data import AudioData, holds_audio, open_recordings
 from uqconvert.data.base import Data, DataSpec
-from uqconvert.data.classes import are_numbers
 from uqconvert.data.graphs import open_graphs
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images, is_array_name
@@ -25,14 +23,12 @@ from uqconvert.data.preprocessing import (
     TextPreprocessing,
 )
 from uqconvert.data.preprocessing.text import IDS
-from uqconvert.data.references import ReferenceData
 from uqconvert.data.sources import open_data
 from uqconvert.data.text_data import TextData, holds_text
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.sampler import Sampler
 from uqconvert.errors import UQError
-from uqconvert.messages import listing, warn
-from uqconvert.model.loop import inputs_of
+from uqconvert.model.class_order import text_order_if_it_fits
 from uqconvert.model.mismatch import explaining, is_like, require_fitting
 from uqconvert.model.outputs import open_outputs
 from uqconvert.model.predictor import Predictor
@@ -41,9 +37,6 @@ from uqconvert.model.tag_schemes import in_own_scheme
 
 Columns = str | Sequence[str]
 _NAMES = {"train": "the training data", "val": "the validation data", "test": "the test data"}
-_EXAMPLES = 256
-# Far better is by this share of the examples, and by this many standard deviations of a sign test.
-_LEAST_GAIN, _LEAST_DEVIATIONS = 0.1, 3
 
 
 def open_for(
@@ -149,18 +142,7 @@ def _opened_by_task(model: Predictor[Sampler], data: Any, name: str = "") -> Dat
 
 def require_labels(data: Data, purpose: str) -> Data:
     if not data.labelled:
-        raise UQError(
-            f"{purpose} needs labels, and this data has none.",
-            "Add a label column, or name it with --target. Tags come from a CoNLL file."
-            if isinstance(data, TextData)
-            else "Add a column of reference answers, or name it with --target (target=)."
-            if isinstance(data, ReferenceData)
-            else "List the recordings in a table beside their targets, and name that column with --target."
-            if isinstance(data, AudioData)
-            else "Name the table's label column with --target (target=), or give a tuple (outputs, labels)."
-            if isinstance(data.preprocessing, OutputsPreprocessing)
-            else "Use a folder with one subfolder for each class, or pairs of input and target.",
-        )
+        raise UQError(f"{purpose} needs labels, and this data has none.", data.how_to_label())
     return data
 
 
@@ -180,42 +162,6 @@ def open_inputs(model: Predictor[Sampler], data: Any) -> Data:
         elif len(data) == 1:
             data = data[0]
     return open_unlabelled(model, data)
-
-
-def text_order_if_it_fits(model: Predictor[Sampler], data: Data) -> tuple[str, ...] | None:
-    """The class names in torchvision's ImageFolder's order, if the model gets far more of `data` right in it."""
-    names = data.class_names
-    if model.class_names or model.fitted.untrained_head or not names or not are_numbers(names):
-        return None
-    in_text_order = tuple(sorted(names))
-    if in_text_order == names:
-        return None
-    predicted, labels = _predicted_and_true(model, data)
-    moved = torch.tensor([in_text_order.index(name) for name in names])[labels]
-    by_number, by_text = predicted == labels, predicted == moved
-    gain, differing = int(by_text.sum() - by_number.sum()), int((by_text != by_number).sum())
-    if gain <= max(_LEAST_GAIN * len(labels), _LEAST_DEVIATIONS * math.sqrt(differing)):
-        return None
-    warn(
-        f"The class folders are taken in the order of torchvision's ImageFolder ({listing(in_text_order, 6)}): "
-        f"the source gets {by_text.float().mean():.0%} of {len(labels)} images right in that order, and "
-        f"{by_number.float().mean():.0%} in numeric order. --classes FILE (class_names=) sets the order."
-    )
-    return in_text_order
-
-
-@torch.no_grad()
-def _predicted_and_true(model: Predictor[Sampler], data: Data) -> tuple[torch.Tensor, torch.Tensor]:
-    if data.size is not None and data.size > _EXAMPLES:
-        data = data.hold_out(_EXAMPLES / data.size, seed=0)[1]
-    predicted, labels = [], []
-    with model.evaluating():
-        for inputs, y in inputs_of(model, data):
-            assert y is not None
-            logits = model.sampler.centre(inputs).reshape(len(y), -1).cpu()
-            predicted.append(logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long())
-            labels.append(y.argmax(1) if y.ndim > 1 else y.long())
-    return torch.cat(predicted), torch.cat(labels).cpu()
 
 
 def learn_schema(

@@ -50,6 +50,9 @@ class BoxData(IndexedData):
         self._reported: set[int] = set()
         self._background_first = background_first
 
+    def how_to_label(self) -> str:
+        return "Give a COCO, YOLO or VOC folder with its files of labels, or pairs of image and target."
+
     def name_of(self, position: int) -> str | None:
         return str(self._paths[int(self._rows[position])]) if self._paths else None
 

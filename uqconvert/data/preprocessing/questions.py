@@ -1,9 +1,8 @@
 """What turns a question and its passage into windows of tokens."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from uqconvert.data.named_texts import named_texts
 from uqconvert.data.preprocessing import checks
 from uqconvert.data.preprocessing.text import EncodedText, TextPreprocessing
+from uqconvert.data.preprocessing.windows import windows_at
 from uqconvert.data.text_sources import Texts
 from uqconvert.engine.graph.inputs import BatchOf
 from uqconvert.errors import MAX_PASSAGE_TOKENS, UQError
@@ -22,10 +22,9 @@ _COLUMNS = ("question", "context")
 
 
 class Window(NamedTuple):
-    """A question with a part of its passage. It answers for the tokens `own` of the whole, which are its `local` ones."""
+    """A question with a part of its passage. Of the passage's tokens, it answers for its `local` ones."""
 
     tokens: EncodedText
-    own: slice
     local: slice
 
 
@@ -60,11 +59,9 @@ class QuestionPreprocessing(TextPreprocessing):
             )
 
     @classmethod
-    def of_text(cls, text: TextPreprocessing) -> Self:
-        settings: dict[str, Any] = {field.name: getattr(text, field.name) for field in fields(text)}
+    def for_questions(cls, text: TextPreprocessing) -> Self:
         length = _WINDOW if text.max_length in (None, _POSITIONS) else text.max_length
-        settings.update(columns=text.columns or _COLUMNS, max_length=length)
-        return cls(**settings)
+        return cls.of_text(text, columns=text.columns or _COLUMNS, max_length=length)
 
     def without_columns(self) -> Self:
         return replace(self, columns=_COLUMNS, ignored=())
@@ -122,16 +119,16 @@ class QuestionPreprocessing(TextPreprocessing):
         return Question(tokens.text, passage, tokens, slice(within[0], within[-1] + 1))
 
     def windows_of(self, question: Question) -> Iterator[Window]:
-        """They overlap, and each token belongs to the one that has the most on both sides of it."""
+        """They start a fixed stride apart, as in the training of such models, so the last may be short."""
         whole, first, end = question.tokens, question.within.start, question.within.stop
         room = (self.max_length or 0) - (len(whole.ids) - (end - first))
         overlap = min(_OVERLAP, room // 2)
         starts = range(first, max(end - overlap, first + 1), room - overlap)
-        edges = [first, *(start + overlap // 2 for start in starts[1:]), end]
-        for start, (low, high) in zip(starts, pairwise(edges), strict=True):
-            kept = np.r_[:first, start : min(start + room, end), end : len(whole.ids)]
+        layout = windows_at(starts, room, range(first, end), range(len(whole.ids)))
+        for start, (kept, owned) in zip(starts, layout, strict=True):
             tokens = replace(whole, ids=whole.ids[kept], types=whole.types[kept], offsets=whole.offsets[kept])
-            yield Window(tokens, slice(low, high), slice(low - start + first, high - start + first))
+            low, high = max(owned.start, first), min(owned.stop, end)
+            yield Window(tokens, slice(low - start + first, high - start + first))
 
     def length(self, example: Any) -> int:
         return len(example.tokens.ids)

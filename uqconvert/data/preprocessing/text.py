@@ -1,7 +1,7 @@
 """What turns texts into a model's input. The tokenizer is data, which the `tokenizers` library reads."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -106,6 +106,11 @@ class TextPreprocessing(Preprocessing):
         return cls(
             **{**checks.known_settings(settings, cls), "tokenizer": assets[_ASSET].decode(errors="replace")}
         )
+
+    @classmethod
+    def of_text(cls, text: "TextPreprocessing", **changes: Any) -> Self:
+        """With the tokenizer and the settings of `text`, for a kind that adds its own."""
+        return cls(**{each.name: getattr(text, each.name) for each in fields(text)} | changes)
 
     def to_dict(self) -> dict[str, Any]:
         left_out = {

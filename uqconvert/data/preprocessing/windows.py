@@ -1,7 +1,7 @@
 """Cut texts that are longer than the network into overlapping windows, and join what it gives for them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -86,14 +86,23 @@ def _filled(values: Tensor, kept: Tensor, other: float) -> Tensor:
 
 
 def _windows(text: range, length: int, opening: int, closing: int) -> list[tuple[list[int], range]]:
-    """The columns of each window, and those that it owns. The windows are full, and evenly spaced."""
+    """A tagger's windows, which are full and evenly spaced."""
     if len(text) <= length:
         return [(list(text), text)]
     body, room = text[opening : len(text) - closing], max(length - opening - closing, 1)
     steps = math.ceil((len(body) - room) / (room - int(room * _OVERLAP)))
     starts = [body.start + (len(body) - room) * step // steps for step in range(steps + 1)]
+    return list(windows_at(starts, room, body, text))
+
+
+def windows_at(
+    starts: Sequence[int], room: int, body: range, text: range
+) -> Iterator[tuple[list[int], range]]:
+    """The positions that each window holds, and those that it owns: up to the middle of its overlap with the next.
+
+    It holds `room` tokens of the `body` from its start, between those of `text` that stand before and after the body.
+    """
     edges = [text.start, *((earlier + room + later) // 2 for earlier, later in pairwise(starts)), text.stop]
-    return [
-        ([*text[:opening], *range(start, start + room), *range(body.stop, text.stop)], range(*owned))
-        for start, owned in zip(starts, pairwise(edges), strict=True)
-    ]
+    before, after = range(text.start, body.start), range(body.stop, text.stop)
+    for start, owned in zip(starts, pairwise(edges), strict=True):
+        yield [*before, *range(start, min(start + room, body.stop)), *after], range(*owned)

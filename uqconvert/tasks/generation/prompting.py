@@ -1,7 +1,7 @@
 """Settle how a language model is prompted and decoded, from its tokenizer and its own settings."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,15 +61,12 @@ def prompting_of(
         # A chat model often ends its turn with a token that only its tokenizer names.
         end = [*decoding.end, getattr(found, "eos_token_id", None)]
         end += _line_ends(stored.backend) if one_line else []
-        settings: dict[str, Any] = {each.name: getattr(stored, each.name) for each in fields(stored)}
-        settings |= {
-            "inputs": (IDS, MASK),
-            "max_length": max_length,
-            "pad_id": decoding.pad,
-            "padding_side": "right" if net.config.is_encoder_decoder else "left",
-        }
-        return PromptPreprocessing(
-            **settings,
+        return PromptPreprocessing.of_text(
+            stored,
+            inputs=(IDS, MASK),
+            max_length=max_length,
+            pad_id=decoding.pad,
+            padding_side="right" if net.config.is_encoder_decoder else "left",
             chat=_chat_markup(found) if chat else (),
             decoding=replace(decoding, end=tuple(dict.fromkeys(each for each in end if each is not None))),
         )

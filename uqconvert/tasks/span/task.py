@@ -63,7 +63,7 @@ class Span(TextTask):
             raise UQError(
                 "A model that answers questions needs its tokenizer.", "Pass tokenizer= (--tokenizer)."
             )
-        text = QuestionPreprocessing.of_text(preprocessing)
+        text = QuestionPreprocessing.for_questions(preprocessing)
         batch: Any = text([(question, _PASSAGE) for question in _NEAR_MISSES])
         inputs = Inputs.of(batch).to(first_weight(net).device, first_weight(net).dtype)
         ends = ends_of(net, replace(inputs, preprocessing=text, examples=batch.examples))
