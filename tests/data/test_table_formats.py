@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import re
+import zipfile
 from datetime import datetime
 
 import numpy as np
@@ -101,7 +103,7 @@ def test_a_date_is_no_number():
 
 def test_a_workbook_names_its_rows_and_the_sheets_that_were_not_read(tmp_path):
     book = openpyxl.Workbook()
-    for title, rows in {"Data": [["Trial 3"], [], ["a", "y"], [1, 2], [3, "=A5"]], "Notes": [["x"]]}.items():
+    for title, rows in {"Data": [["Trial 3"], [], ["a", "y"], [1, 2], [3, None]], "Notes": [["x"]]}.items():
         sheet = book.create_sheet(title)
         for row in rows:
             sheet.append(row)
@@ -111,6 +113,34 @@ def test_a_workbook_names_its_rows_and_the_sheets_that_were_not_read(tmp_path):
         pytest.raises(UQError, match="row 5, column 'y', is empty"),
     ):
         read_table(tmp_path / "a.xlsx").numbers(["a", "y"])
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "is_calculated", "expected"),
+    [
+        ("><f>A4</f><v/>", False, None),
+        ("><f>A4</f><v/>", True, None),
+        ("><f>A4</f><v>0</v>", False, None),
+        ("><f>A4</f><v>0</v>", True, "0"),
+        ("><f>A4</f><v>3</v>", False, "3"),
+        (' t="str"><f>A4</f><v/>', True, ""),
+        (' s="0">', False, ""),
+    ],
+)
+def test_a_formula_needs_its_saved_value(tmp_path, saved_as, is_calculated, expected):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for row in [["a", "y"], [0, 0], [], [3, "=A4"]]:
+        book.active.append(row)
+    book.calculation.fullCalcOnLoad = not is_calculated
+    book.save(content)
+    with zipfile.ZipFile(content) as old, zipfile.ZipFile(path := tmp_path / "a.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub('(<c r="B4").*?(</c>)', rf"\1{saved_as}\2", old.read(name).decode()))
+    if expected is None:
+        with pytest.raises(UQError, match="cell B4, has a formula"):
+            read_table(path)
+    else:
+        assert read_table(path).texts("y", allow_empty=True) == ["0", expected]
 
 
 @pytest.mark.parametrize(
@@ -168,7 +198,7 @@ def test_each_name_of_a_wide_table_is_compared_a_fixed_number_of_times(tmp_path,
 CELLS = st.text('ab ,;|\t"\n', max_size=12).map(lambda text: f"a {text} b")
 
 
-@pytest.mark.filterwarnings("ignore:.*look like a row")
+@pytest.mark.filterwarnings("ignore:.*stray quotation mark")
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.lists(CELLS, min_size=1, max_size=5), st.sampled_from(",;\t|"), st.sampled_from([1, -1, 0]))
 def test_texts_come_back_as_the_csv_module_wrote_them(tmp_path_factory, texts, delimiter, order):
@@ -216,6 +246,15 @@ def test_a_header_in_doubt_is_named(tmp_path):
 def test_a_stray_quote_is_named_with_its_row(tmp_path, end):
     with pytest.raises(UQError, match="row 3, has an unclosed quote"):
         read_text_table(written(tmp_path, f'text,label\nfine,1\n"a film,1\nbad,0\n{end}'))
+
+
+def test_two_stray_quotes_in_a_lone_column_are_not_passed_over(tmp_path):
+    merged, bare = '"a film\nbad\nthe 12"\n', 'a "good" one\n'
+    with pytest.warns(UQWarning, match="row 3, has a quoted cell of 3 lines"):
+        assert len(read_text_table(written(tmp_path, f'text\n"a ""good"" one"\n{merged}'))) == 2
+        for rows in (bare + merged, merged + bare):
+            with pytest.raises(UQError, match="quotation marks belong to the texts"):
+                read_text_table(written(tmp_path, f"text\n{rows}"))
 
 
 def test_quotes_that_may_hide_rows_are_reported_and_others_are_kept(tmp_path):

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
@@ -113,6 +114,7 @@ def _rows(
         return csv.reader(iter(take, None), delimiter=delimiter, skipinitialspace=True, strict=True)
 
     reader, number, warned, full, any_short = parser(), 0, False, 0, False
+    lone_column = _LoneColumn(path) if width == 1 else None
     while True:
         number += 1
         taken.clear()
@@ -152,6 +154,8 @@ def _rows(
                 f"{path}, row {number}, has a quoted cell of {len(taken)} lines that each look like a row. "
                 "If they are rows, look for a stray quotation mark."
             )
+        if lone_column is not None:
+            lone_column.check(number, taken)
         full += len(row) == width and row[-1] != ""
         # One full row and then a lone cell may be two lines of a title.
         if len(row) < width and full > (len(row) == 1) and not any_short and any(map(str.strip, row)):
@@ -161,6 +165,36 @@ def _rows(
                 "taken to be empty, so if another one is missing, the rest are in the wrong columns."
             )
         yield row if first.strip(" \n") else []
+
+
+@dataclass
+class _LoneColumn:
+    """In a file of one column, no delimiter shows whether a quoted cell of several lines is one text or several.
+
+    A program that quotes cells quotes all that hold a quotation mark. So a bare one shows that the marks are the texts' own.
+    """
+
+    path: Path
+    spanning: str = ""
+    bare: int = 0
+
+    def check(self, number: int, lines: Sequence[str]) -> None:
+        """`lines` are those of the row with this `number`."""
+        is_first = len(lines) > 1 and not self.spanning
+        if is_first:
+            self.spanning = f"{self.path}, row {number}, has a quoted cell of {len(lines)} lines"
+        if len(lines) == 1 and '"' in lines[0] and not re.fullmatch(_IN_QUOTES, lines[0].strip()):
+            self.bare = number
+        if self.spanning and self.bare:
+            raise UQError(
+                f"{self.spanning}, but row {self.bare} shows that the quotation marks belong to the texts.",
+                "Save it as a .txt file with one text a line and no header, or as JSON Lines.",
+            )
+        if is_first:
+            warn(
+                f"{self.spanning}. It is read as one text, like any later one. "
+                "If the lines are rows, look for a stray quotation mark."
+            )
 
 
 def _hides_rows(lines: list[str], delimiter: str, edges: Sequence[set[str]]) -> bool:

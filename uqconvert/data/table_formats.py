@@ -1,9 +1,8 @@
-"""The rows of JSON Lines, Parquet and Excel files, and of tables in memory. Each library is imported on first use."""
+"""The rows of JSON Lines and Parquet files, and of tables in memory. Each library is imported on first use."""
 
 import json
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from uqconvert.data.text import read_lines
 from uqconvert.errors import UQError, brief
-from uqconvert.messages import listing, warn
+from uqconvert.messages import listing
 from uqconvert.options import require_extra
 
 Classes = Mapping[str, tuple[str, ...]]
@@ -49,34 +48,16 @@ def _parsed(path: Path, number: int, text: str) -> Any:
 
 
 @contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Report a library's failure as a file that is not of this `kind`."""
     try:
         yield
+    except (UQError, Warning):
+        raise
     except Exception as error:  # A damaged file raises anything from KeyError to zlib.error.
         raise UQError(
             f"Cannot read {path} as {kind}: {brief(error)}.", "Check the path, or save it again."
         ) from error
-
-
-def sheet_rows(path: Path) -> Iterator[list[str]]:
-    """The first visible sheet that has cells, as text. A formula gives the value that was saved with it."""
-    require_extra("tables", "An Excel file", "openpyxl")
-    import openpyxl
-    from openpyxl.utils.escape import unescape
-
-    with _reading(path, "an Excel workbook"), warnings.catch_warnings(action="ignore"):  # Of styles.
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some programs write wrong ones.
-        sheets = [s for s in book.worksheets if s.sheet_state == "visible" and any(map(any, s.values))]
-    if len(sheets) > 1:
-        warn(
-            f"Only the sheet {sheets[0].title!r} of {path} was read, and not {listing(s.title for s in sheets[1:])}."
-        )
-    with closing(book), _reading(path, "an Excel workbook"):
-        for row in sheets[0].values if sheets else ():
-            # Excel spells a carriage return _x000D_, and openpyxl leaves it so.
-            yield ["" if cell is None else unescape(str(cell)) for cell in row] or [""]
 
 
 def parquet_frames(path: Path, rows: int | None) -> Iterator[tuple[Any, Classes]]:
@@ -84,7 +65,7 @@ def parquet_frames(path: Path, rows: int | None) -> Iterator[tuple[Any, Classes]
     require_extra("tables", "A Parquet file", "pyarrow")
     import pyarrow.parquet as pq
 
-    with _reading(path, "Parquet"), pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+    with reading(path, "Parquet"), pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         saved = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         classes = _class_names(saved.get("info", {}).get("features", {}))
         rows = rows and rows_that_fit(rows, file.metadata.num_columns)

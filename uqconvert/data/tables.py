@@ -17,6 +17,7 @@ from uqconvert.data.delimited import delimited_rows
 from uqconvert.data.headers import header_position
 from uqconvert.data.names import plain
 from uqconvert.data.numerals import in_ascii, parsed
+from uqconvert.data.workbooks import sheet_rows
 from uqconvert.errors import UQError
 from uqconvert.messages import listing, note
 
@@ -272,7 +273,7 @@ def _grids(data: Any, size: int | None, prose: bool = False, names: Sequence[str
     if suffix in _OTHER_WORKBOOKS:
         raise UQError(f"{path} is a workbook in a format that is not read.", "Save it as .xlsx or as CSV.")
     delimiter, rows = (
-        (",", formats.sheet_rows(path)) if suffix in _EXCEL_SUFFIXES else delimited_rows(path, prose, names)
+        (",", sheet_rows(path)) if suffix in _EXCEL_SUFFIXES else delimited_rows(path, prose, names)
     )
     return _of_rows(str(path), rows, delimiter, size)
 
