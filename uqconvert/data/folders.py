@@ -13,7 +13,7 @@ def split_folders(root: Path) -> dict[str, Path]:
     """The train, val and test folders in `root`. A lone `train` among class folders is a class."""
     folders = folder_contents(root)[0]
     splits = {split: folder for folder in folders if (split := split_named(folder.name))}
-    if len(splits) == 1 < len(folders) and folder_contents(*splits.values())[1]:
+    if len(splits) == 1 < len(folders) and folder_contents(next(iter(splits.values())))[1]:
         return {}
     return splits
 
