@@ -11,7 +11,7 @@ from torch import Tensor
 import uqconvert as uq
 from uqconvert.extend import Data, Scores
 from uqconvert.model.deciding import Output
-from uqconvert.model.loop import each_batch
+from uqconvert.model.loop import each_batch, in_order
 
 
 def predictions_on(model: uq.UncertainModel, data: Data) -> Iterator[tuple[Any, Tensor | None]]:
@@ -27,7 +27,7 @@ def judged(
 ) -> tuple[Scores, list[Any], list[Any]]:
     """From one pass: the scores, the measures without and with the temperature, and what `keep` lists of a prediction.
 
-    The first and the last have an entry for each example, in the data's order.
+    All are in the data's order.
     """
     calibration, task = model.calibration_for(model.request()), model.task
 
@@ -39,7 +39,7 @@ def judged(
         ]
         return (
             output.positions,
-            output.scores(task, prediction, task.confidences).kept(),
+            calibration.policy.scored(output.scores(task, prediction, task.confidences)).kept(),
             measures,
             keep(prediction),
         )
@@ -48,7 +48,7 @@ def judged(
         *each_batch(model, data, read, sites=calibration.sites), strict=True
     )
     order = torch.tensor([at for each in positions for at in each]).argsort()
-    joined, kept = [type(each[0]).joined(each) for each in zip(*measures, strict=True)], [*chain(*listed)]
+    joined, kept = in_order(zip(positions, measures, strict=True)), [*chain(*listed)]
     return Scores.joined(scores).rows(order), joined, [kept[at] for at in order]
 
 

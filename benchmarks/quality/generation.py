@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import uqconvert as uq
+from benchmarks.harness.predictions import judged
 from benchmarks.harness.results import cached
 from benchmarks.harness.splits import over_splits
 from benchmarks.harness.tables import print_table, share
@@ -27,7 +28,7 @@ from uqconvert.decisions.guarantees import Guarantees
 from uqconvert.decisions.scores import Scores
 from uqconvert.evaluation.scored import paired_differences
 from uqconvert.extend import Data
-from uqconvert.model.loop import each_batch, in_order, some_of
+from uqconvert.model.loop import some_of
 from uqconvert.model.opening import open_for
 from uqconvert.tasks.words.measures import TextMeasures
 from uqconvert.training.guard import unguarded
@@ -72,21 +73,8 @@ def opened(model: uq.UncertainModel, case: Case, folder: Path, part: str) -> Dat
 
 def scored(model: uq.UncertainModel, data: Data) -> dict[str, Any]:
     """From one pass: the measures without and with the temperature, and all that a policy reads, in the data's order."""
-    calibration, task = model.calibration, model.task
-    assert calibration is not None
-
-    def read(output: Any) -> tuple[list[int], list[Any], Scores]:
-        output = output.kept()
-        prediction = output.decided(calibration)
-        scores = calibration.policy.scored(output.scores(task, prediction, task.confidences)).kept()
-        measures = [each.measure(output.predicted(each), output.targets) for each in (model.state.task, task)]
-        return list(output.positions), measures, scores
-
-    batches = list(each_batch(model, data, read, sites=calibration.sites))
-    order = torch.tensor([at for positions, *_ in batches for at in positions]).argsort()
-    raw, fitted = in_order(batch[:2] for batch in batches)
-    scores = Scores.joined(batch[2] for batch in batches).rows(order)
-    decided = calibration.policy.decide(scores)._asdict()
+    scores, (raw, fitted), _ = judged(model, data, lambda prediction: prediction.text)
+    decided = model.policy.decide(scores)._asdict()
     return {"raw": vars(raw), "fitted": vars(fitted), "scores": vars(scores), **decided}
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from uqconvert.checkpoints.keys import some
 from uqconvert.checkpoints.libraries import transformers_models
 from uqconvert.errors import UQError
+from uqconvert.messages import listing
 from uqconvert.options import require_extra
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -88,7 +88,7 @@ class Adapter:
         if missing or spare:
             raise UQError(
                 f"The adapter in {self.folder} does not fit {self.base}: "
-                f"{'missing' if missing else 'unexpected'}: {some(missing or sorted(spare))}.",
+                f"{'missing' if missing else 'unexpected'}: {listing(missing or sorted(spare), 5)}.",
                 "Check that it names the model that it was trained on.",
             )
         # peft froze the base, which would keep every method from it.

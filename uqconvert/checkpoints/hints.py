@@ -8,11 +8,11 @@ from typing import Any
 
 from uqconvert.checkpoints.libraries import timm_models
 from uqconvert.checkpoints.libraries.options import is_image_size
+from uqconvert.data.preprocessing.image import INTERPOLATIONS
 
 _SECTIONS = ("args", "hyper_parameters", "hparams", "config", "cfg", "opt", "meta", "model_kwargs")
 _NAME_KEYS = ("arch", "architecture", "model_name", "model", "backbone")
 _CLASS_KEYS = ("class_to_idx", "class_names", "classes", "label_names")
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _data(settings: dict[str, Any]) -> dict[str, Any]:
             data.setdefault("input_size", sides)
     if _numbers([settings.get("crop_pct")]) and settings["crop_pct"] > 0:
         data["crop_pct"] = settings["crop_pct"]
-    if isinstance(name := settings.get("interpolation"), str) and name in _INTERPOLATIONS:
+    if isinstance(name := settings.get("interpolation"), str) and name in INTERPOLATIONS:
         data["interpolation"] = name
     return data
 

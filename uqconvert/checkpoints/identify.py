@@ -12,6 +12,7 @@ from uqconvert.checkpoints.libraries import timm_models, torchvision_models
 from uqconvert.checkpoints.libraries.skeleton import AbandonedError, shapes_of, stop_unless_like
 from uqconvert.checkpoints.reading import Checkpoint
 from uqconvert.errors import UQError
+from uqconvert.messages import listing
 
 _MAX_LISTED = 30
 _NAME_IT = "Name the architecture with --arch NAME, --arch torchvision:NAME or --arch file.py:factory."
@@ -46,7 +47,7 @@ def identify(checkpoint: Checkpoint) -> tuple[Fit, list[str]]:
     if len({found.architecture.name for found in exact}) > 1:
         raise UQError(
             f"The keys and shapes of {checkpoint.path} fit several architectures, which may compute or "
-            f"preprocess differently: {keys.some([found.flag for found in exact], _MAX_LISTED)}.",
+            f"preprocess differently: {listing((found.flag for found in exact), _MAX_LISTED)}.",
             "Choose one with --arch NAME.",
         )
     return _settle(exact, "its keys and shapes", misfits)
@@ -159,6 +160,6 @@ def _nothing_fits(checkpoint: Checkpoint, suggested: list[Fit], searched: Iterab
         return mismatch(checkpoint, f"{best.architecture.describe()}, {role}", best.match)
     return UQError(
         f"No timm or torchvision architecture has the keys and shapes of {checkpoint.path} "
-        f"({keys.some(list(checkpoint.weights.tensors), 3)}).",
+        f"({listing(checkpoint.weights.tensors, 3)}).",
         f"{_NAME_IT} For a transformers model, pass the folder that holds its config.json.",
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from uqconvert.errors import UQError, brief
+from uqconvert.messages import listing
 from uqconvert.torch_internals import layer_versions, set_layer_versions
 
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -35,11 +36,7 @@ class Match:
 
     def explain(self) -> str:
         kinds = {"missing": self.missing, "unexpected": self.unexpected, "wrong shape": self.misshapen}
-        return "; ".join(f"{kind}: {some(keys)}" for kind, keys in kinds.items() if keys)
-
-
-def some(names: list[str], limit: int = 5) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+        return "; ".join(f"{kind}: {listing(keys, 5)}" for kind, keys in kinds.items() if keys)
 
 
 def plain(key: str) -> str:

@@ -12,11 +12,10 @@ from torch import nn
 from uqconvert.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from uqconvert.checkpoints.architectures import describe_network, remember
 from uqconvert.checkpoints.image_processors import own_data_config, reads_images
-from uqconvert.checkpoints.keys import some
 from uqconvert.checkpoints.libraries import revisions, torchvision_models, transformers_models
 from uqconvert.checkpoints.libraries.purposes import refuse_unsupported
 from uqconvert.errors import UQError, brief
-from uqconvert.messages import warn
+from uqconvert.messages import listing, warn
 
 _DOWNLOAD_REMEDY = "Check the name and the connection, or pass a checkpoint file."
 _FOLDER_REMEDY = "Check that the folder is complete."
@@ -132,15 +131,7 @@ def _from_transformers(source: str, config: dict[str, Any], commit: str | None =
     where = {"revision": commit} if commit else {"local_files_only": True}
     refuse_unsupported(cls := _transformers_class(source, config))
     with _quiet_transformers():
-        # Mismatched sizes are let through only to be named below.
-        net, report = cls.from_pretrained(
-            source,
-            dtype=torch.float32,
-            output_loading_info=True,
-            use_kernels=False,
-            ignore_mismatched_sizes=True,
-            **where,
-        )
+        net, report = _with_report(cls, source, **where)
         if commit:
             revisions.pin(net.config, commit)
         data = own_data_config(net, local=not commit) if reads_images(net) else None
@@ -149,6 +140,18 @@ def _from_transformers(source: str, config: dict[str, Any], commit: str | None =
         nn.init.zeros_(net.get_parameter(key))
     remember(net, describe_network(net), data)
     return net
+
+
+def _with_report(cls: Any, source: str, **settings: Any) -> tuple[Any, dict[str, Any]]:
+    """Mismatched sizes are let through only so that `_check_report` can name them."""
+    return cls.from_pretrained(
+        source,
+        dtype=torch.float32,
+        output_loading_info=True,
+        use_kernels=False,
+        ignore_mismatched_sizes=True,
+        **settings,
+    )
 
 
 def _adapter_from_hub(name: str, revision: str | None) -> nn.Module:
@@ -173,15 +176,7 @@ def _from_adapter(adapter: Adapter) -> nn.Module:
     adapter.fit_config(config)
     refuse_unsupported(cls := adapter.model_class(config))
     with _quiet_transformers():
-        net, report = cls.from_pretrained(
-            adapter.base,
-            config=config,
-            revision=commit,
-            dtype=torch.float32,
-            output_loading_info=True,
-            use_kernels=False,
-            ignore_mismatched_sizes=True,
-        )
+        net, report = _with_report(cls, adapter.base, config=config, revision=commit)
     # The adapter's head replaces the base's. Whatever else the base lacks was random in training, and is lost.
     report["missing_keys"] = set(report["missing_keys"]) - adapter.keys
     report["mismatched_keys"] = [each for each in report["mismatched_keys"] if each[0] not in adapter.keys]
@@ -237,10 +232,10 @@ def _check_report(source: str, net: nn.Module, report: dict[str, Any], may_have_
         "missing": [key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")],
         "wrong shape": [key for key, *_ in report["mismatched_keys"]],
     }
-    if found := "; ".join(f"{kind}: {some(sorted(keys))}" for kind, keys in faults.items() if keys):
+    if found := "; ".join(f"{kind}: {listing(sorted(keys), 5)}" for kind, keys in faults.items() if keys):
         raise UQError(f"The weights of {source} do not fit {class_name}: {found}.", _FOLDER_REMEDY)
     if unused and not may_have_spares:
-        warn(f"{source} holds weights that {class_name} does not use: {some(unused)}.")
+        warn(f"{source} holds weights that {class_name} does not use: {listing(unused, 5)}.")
 
 
 @contextmanager

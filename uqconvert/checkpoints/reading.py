@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from uqconvert.checkpoints import formats
 from uqconvert.checkpoints.hints import Hints, find_hints
-from uqconvert.checkpoints.keys import is_bookkeeping, plain, some
+from uqconvert.checkpoints.keys import is_bookkeeping, plain
 from uqconvert.errors import UQError
+from uqconvert.messages import listing
 from uqconvert.torch_internals import layer_versions
 
 _USUAL_NAMES = re.compile(
@@ -109,7 +110,7 @@ def _choose(path: Path, sets: list[Weights], weights: str) -> Weights:
     best, *others = usual or kind
     if not all(_same(best, other) for other in others):
         raise UQError(
-            f"{path} holds several sets of weights: {some([_label(found) for found in kind])}.",
+            f"{path} holds several sets of weights: {listing(map(_label, kind), 5)}.",
             "Save the one to convert in a file of its own: torch.save(checkpoint[NAME], FILE).",
         )
     return best
@@ -127,7 +128,7 @@ def _remarks(chosen: Weights, sets: list[Weights]) -> list[str]:
         taken, other = ("EMA", "raw") if chosen.is_ema else ("raw", "ema")
         remarks.append(f"took the {taken} weights (--weights {other} takes the others)")
     if unused := [_label(found) for found in sets if found is not chosen and found.is_ema == chosen.is_ema]:
-        remarks.append(f"took {_label(chosen)} and left {some(unused)}")
+        remarks.append(f"took {_label(chosen)} and left {listing(unused, 5)}")
     return remarks
 
 

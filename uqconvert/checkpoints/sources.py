@@ -29,6 +29,7 @@ from uqconvert.checkpoints.libraries import outputs, timm_models, torchvision_mo
 from uqconvert.checkpoints.reading import Checkpoint, read_checkpoint
 from uqconvert.engine.graph.copying import unwrapped
 from uqconvert.errors import UQError
+from uqconvert.messages import listing
 
 __all__ = ["LoadedModel", "build_named", "is_converted", "load_source"]
 
@@ -155,7 +156,7 @@ def _fill(net: nn.Module, checkpoint: Checkpoint, what: str) -> list[str]:
         raise mismatch(checkpoint, what, found)
     keys.load_strictly(net.float(), found)
     remarks = [f"removed the prefix {found.prefix!r}"] if found.prefix else []
-    return remarks + ([f"ignored {keys.some(found.ignored, 3)}"] if found.ignored else [])
+    return remarks + ([f"ignored {listing(found.ignored, 3)}"] if found.ignored else [])
 
 
 def _adopt_hints(net: nn.Module, architecture: Architecture | None, checkpoint: Checkpoint) -> list[str]:
@@ -197,6 +198,6 @@ def _check_finite(model: str, net: nn.Module) -> None:
     # A sum is the quickest test, and real weights are far too small to overflow it.
     if broken := [key for key, value in [*net.named_parameters(), *statistics] if not value.sum().isfinite()]:
         raise UQError(
-            f"{model} holds NaN or infinite weights: {keys.some(broken)}.",
+            f"{model} holds NaN or infinite weights: {listing(broken, 5)}.",
             "Its training diverged or half precision overflowed; use an earlier checkpoint.",
         )

@@ -6,6 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from uqconvert.checkpoints.libraries import transformers_models
 from uqconvert.data.preprocessing.text import IDS, INPUT_NAMES, MASK, TYPES, TextPreprocessing, parsed
 from uqconvert.data.text import read_text
@@ -41,10 +43,27 @@ def load_tokenizer(tokenizer: Any) -> Any:
     path = Path(tokenizer).expanduser()
     if path.is_file() and not path.with_name("tokenizer_config.json").is_file():
         return parsed(read_text(path))
-    if path.exists():
-        return published_tokenizer(str(path.parent if path.is_file() else path))
+    source, revision = place_of_tokenizer(tokenizer)
+    return published_tokenizer(source, revision=revision)
+
+
+def place_of_tokenizer(tokenizer: str | PathLike[str]) -> tuple[str, str | None]:
+    """The folder or the repository that a path or a hub name stands for, and any revision."""
+    if (path := Path(tokenizer).expanduser()).exists():
+        return str(path.parent if path.is_file() else path), None
     name, _, revision = str(tokenizer).removeprefix("hf-hub:").partition("@")
-    return published_tokenizer(name, revision=revision or None)
+    return name, revision or None
+
+
+def check_vocabulary(stored: TextPreprocessing, net: nn.Module) -> None:
+    rows = max(
+        (each.num_embeddings for each in net.modules() if isinstance(each, nn.Embedding)), default=NO_LIMIT
+    )
+    if (size := stored.backend.get_vocab_size(with_added_tokens=False)) > rows:
+        raise UQError(
+            f"The tokenizer has {size:,} tokens, but the network has embeddings for only {rows:,}.",
+            "Pass the tokenizer that the network was trained with.",
+        )
 
 
 def published_tokenizer(source: str, **where: Any) -> Any:

@@ -142,14 +142,10 @@ def _require_network(source: Any) -> None:
 
 
 def survey_source(
-    source: nn.Module,
-    example_input: Any,
-    preprocessing: Any,
-    tokenizer: Any = None,
-    text: str | Sequence[str] = (),
+    source: nn.Module, example_input: Any, preprocessing: Any, tokenizer: Any = None
 ) -> tuple[Survey, Preprocessing | None]:
     task = task_class(task_for([source], None) or "classification")()
-    net, example, resolved = _copy_and_example(source, task, example_input, preprocessing, tokenizer, text)
+    net, example, resolved = _copy_and_example(source, task, example_input, preprocessing, tokenizer, ())
     return survey(net, example), resolved
 
 

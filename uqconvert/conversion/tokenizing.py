@@ -18,6 +18,7 @@ from uqconvert.checkpoints.stored_tokenizers import (
     NoTokenizerError,
     OtherIdsError,
     as_data,
+    check_vocabulary,
     load_tokenizer,
     published_tokenizer,
 )
@@ -174,12 +175,7 @@ def _checked(preprocessing: TextPreprocessing, own: TextPreprocessing, net: nn.M
     """With the padding on the side where it leaves the network's result as it is, or else to a fixed length."""
     if (preprocessing.max_length or NO_LIMIT) > (limit := own.max_length or NO_LIMIT):
         raise checks.invalid("max_length", preprocessing.max_length, f"at most the model's own, {limit}")
-    rows = max((m.num_embeddings for m in net.modules() if isinstance(m, nn.Embedding)), default=NO_LIMIT)
-    if (size := preprocessing.backend.get_vocab_size(with_added_tokens=False)) > rows:
-        raise UQError(
-            f"The tokenizer has {size:,} tokens, but the network has embeddings for only {rows:,}.",
-            "Pass the tokenizer that the network was trained with.",
-        )
+    check_vocabulary(preprocessing, net)
     net, weight = scratch_copy(net).eval(), first_weight(net)
     for side in ("right", "left"):
         candidate = replace(preprocessing, padding_side=side)

@@ -98,7 +98,7 @@ def class_labels(table: Table, column: str) -> list[str]:
 
 def by_own_names(table: Table, column: str, names: Sequence[str] | None) -> Table:
     """Replace the indices of a ClassLabel column by the data's names for them, if the model's `names` have those."""
-    own = table.classes.get(table.columns[table.position(column)], ())
+    own = table.classes_of(column)
     if not own or not names or are_placeholders(names) or are_placeholders(own):
         return table
 

@@ -80,6 +80,10 @@ class Table:
             raise UQError(f"{self.source} has no column {name!r}.", f"It has: {listing(self.columns, 30)}.")
         return found[0]
 
+    def classes_of(self, name: str) -> tuple[str, ...]:
+        """The data's own names for the class indices in a column, if it has any."""
+        return self.classes.get(self.columns[self.position(name)], ())
+
     def rows(self, keep: Sequence[bool] | np.ndarray | slice) -> "Table":
         chosen = keep if isinstance(keep, slice) else np.asarray(keep, bool)
         return replace(self, cells=self.cells.iloc[chosen], positions=self.positions[chosen])

@@ -153,7 +153,7 @@ def tagged_sentences(
 
     A number is a class of the data's own, if the data and the model both name theirs. Otherwise it is an output's index.
     """
-    own = table.classes.get(table.columns[table.position(column)], ())
+    own = table.classes_of(column)
     if len(own) == len(names) and all(map(str.isdigit, names)):
         names = own
     by_index = dict(enumerate(own if own and not are_placeholders(names) else names))

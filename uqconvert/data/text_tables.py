@@ -226,7 +226,7 @@ def with_class_names(table: Table, column: str, names: Sequence[str]) -> Table:
 
     Where the data names its own indices, and `names` has those classes, the names count and not the order.
     """
-    own = table.classes.get(table.columns[table.position(column)], ())
+    own = table.classes_of(column)
     if are_same := bool(own) and set(map(plain, own)) <= set(map(plain, names)):
         names = own
     found = [re.fullmatch(r"(?i)(?:label_)?(\d{1,9})(?:\.0+)?", cell) for cell in table.texts(column)]

@@ -6,7 +6,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from uqconvert.decisions.boxes.rule import BoxRule, BoxScores, Key
+from uqconvert.decisions.boxes.rule import BoxRule, BoxSplit, Key
 from uqconvert.decisions.guarantees import EVERY
 from uqconvert.decisions.policy import Policy
 from uqconvert.decisions.scores import Decision, Scores
@@ -63,7 +63,7 @@ def intervals_of(
         promised = scores.sets["promised"] * (counted := scores.sets["true"] > 0)
         shares.append(("coverage", promised - scores.sets["charged"].where(counted, 0), promised))
     if policy.boxes is not None and scores.boxes:
-        shares += _of_boxes(policy.boxes, scores, decision, names)
+        shares += _of_boxes(policy.boxes, policy.box_split(scores), names)
     found = {name: share_interval(part, total, scores.group) for name, part, total in shares}
     for name, each in unfamiliar.items():
         if (caught := policy.decide(each).is_ood) is not None:
@@ -92,22 +92,13 @@ def _of_answers(
         yield f"precision{_of_class(label, names)}", (1 - errors) * own, own
 
 
-def _of_boxes(
-    rule: BoxRule, scores: Scores, decision: Decision, names: Sequence[str] | None
-) -> Iterator[_Share]:
-    boxes, eligible = BoxScores(**scores.boxes), torch.ones(len(scores), dtype=torch.bool)
-    eligible &= True if decision.is_ood is None else ~decision.is_ood
-    listed, accepted = rule.decide(
-        *boxes[:3], eligible if scores.usable is None else eligible & scores.usable
-    )
-    boxes = boxes._replace(objects=boxes.objects * rule.covers(torch.arange(boxes.objects.shape[1])))
-    found = listed & boxes.right & rule.covers(boxes.label)
+def _of_boxes(rule: BoxRule, split: BoxSplit, names: Sequence[str] | None) -> Iterator[_Share]:
+    boxes, _, accepted, _ = outcomes = rule.outcomes(*split)
     if rule.accept:
         yield "objects accepted", (accepted & boxes.right).sum(1), boxes.objects.sum(1)
-    for key in rule.accept:
-        own = accepted & boxes.of_class(key) & (boxes.right | boxes.wrong)
-        yield f"precision{_of_class(key, names)}", (own & ~boxes.wrong).sum(1), own.sum(1)
-    for key in dict.fromkeys([EVERY, *rule.find]):
-        yield f"recall{_of_class(key, names)}", (found & boxes.of_class(key)).sum(1), boxes.objects_of(key)
+    failures = {f"precision{_of_class(key, names)}": outcomes.wrong(key) for key in rule.accept}
+    failures |= {f"recall{_of_class(key, names)}": outcomes.missed(key) for key in (EVERY, *rule.find)}
     if rule.margin is not None:
-        yield "coverage", (found & ~(boxes.error > rule.margin)).sum(1), found.sum(1)
+        failures["coverage"] = outcomes.outside(rule.margin)
+    for name, (failed, total) in failures.items():
+        yield name, total - failed, total

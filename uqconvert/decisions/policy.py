@@ -66,8 +66,8 @@ class Policy:
         if detector is not None:
             policy = replace(policy, ood_threshold=policy._ood_threshold(calibration))
         if calibration.boxes:
-            first = policy._box_split(tuning.independent()) if guarantees.accepts else None
-            second = policy._box_split(calibration, set_the_flag=True)
+            first = policy.box_split(tuning.independent()) if guarantees.accepts else None
+            second = policy.box_split(calibration, set_the_flag=True)
             return replace(policy, boxes=fit_box_rule(first, second, guarantees, class_names))
         if not guarantees.accepts:
             return policy
@@ -164,7 +164,7 @@ class Policy:
         if self.sets is not None and scores.sets:
             found = found.with_(sets=SetAudit(asked, self.sets, self.reference, scores).result(class_names))
         if self.boxes is not None and scores.boxes:
-            found = found.with_(boxes=audit_boxes(self.boxes, asked, *self._box_split(scores), class_names))
+            found = found.with_(boxes=audit_boxes(self.boxes, asked, *self.box_split(scores), class_names))
         return found
 
     def _ood_threshold(self, calibration: Scores) -> float:
@@ -195,7 +195,8 @@ class Policy:
             eligible &= ~scores.ambiguous
         return Split(scores, confidences_of(scores), eligible)
 
-    def _box_split(self, scores: Scores, set_the_flag: bool = False) -> BoxSplit:
+    def box_split(self, scores: Scores, set_the_flag: bool = False) -> BoxSplit:
+        """The boxes, and the images whose boxes may be accepted. `set_the_flag` says that these scores set its threshold."""
         eligible = self._split(scores, set_the_flag).eligible
         return BoxSplit(
             BoxScores(**scores.boxes), eligible if scores.usable is None else eligible & scores.usable

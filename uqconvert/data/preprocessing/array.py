@@ -13,7 +13,7 @@ from torch import Tensor
 
 from uqconvert.data.arrays import read_arrays
 from uqconvert.data.preprocessing import checks
-from uqconvert.data.preprocessing.base import Preprocessing, random_values
+from uqconvert.data.preprocessing.base import Preprocessing, random_values, scaling_in_words
 from uqconvert.errors import MAX_PROBE_ELEMENTS, UQError
 
 
@@ -63,5 +63,4 @@ class ArrayPreprocessing(Preprocessing):
         return (x - mean) / std
 
     def describe(self) -> str:
-        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
-        return f"arrays of {'x'.join(map(str, self.shape))}, mean {mean}, std {std}"
+        return f"arrays of {'x'.join(map(str, self.shape))}, {scaling_in_words(self.mean, self.std)}"

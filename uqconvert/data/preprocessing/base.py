@@ -76,6 +76,11 @@ class Preprocessing(ABC):
         return {}
 
 
+def scaling_in_words(mean: Sequence[float], std: Sequence[float], channel_order: str = "rgb") -> str:
+    means, stds = (",".join(f"{value:g}" for value in values) for values in (mean, std))
+    return f"mean {means}, std {stds}{', BGR' * (channel_order == 'bgr')}"
+
+
 def random_values(*shape: int) -> Tensor:
     return torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
 

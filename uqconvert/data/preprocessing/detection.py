@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from uqconvert.data.preprocessing import checks
-from uqconvert.data.preprocessing.base import Preprocessing, random_values
+from uqconvert.data.preprocessing.base import Preprocessing, random_values, scaling_in_words
 from uqconvert.data.preprocessing.image import ImagePreprocessing
 from uqconvert.errors import UQError
 from uqconvert.messages import listing
@@ -154,8 +154,7 @@ class DetectionPreprocessing(Preprocessing):
             "squash": "resized to {}x{}",
             "letterbox": "letterboxed to {}x{}",
         }[self.resizing].format(*self.size)
-        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
-        return f"{how}, mean {mean}, std {std}{', BGR' * (self.channel_order == 'bgr')}"
+        return f"{how}, {scaling_in_words(self.mean, self.std, self.channel_order)}"
 
 
 def _is_side(value: Any) -> bool:

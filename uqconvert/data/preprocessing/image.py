@@ -17,14 +17,14 @@ from uqconvert.data.arrays import read_arrays
 from uqconvert.data.bands import Reading, planes_of_array, planes_of_image, read_planes
 from uqconvert.data.images import UnreadableImage, is_array_name
 from uqconvert.data.preprocessing import checks
-from uqconvert.data.preprocessing.base import Preprocessing, random_values
+from uqconvert.data.preprocessing.base import Preprocessing, random_values, scaling_in_words
 from uqconvert.errors import MAX_IMAGE_PIXELS, MAX_PROBE_ELEMENTS, UQError, brief
 from uqconvert.messages import listing, warn
 
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 _CROP_MODES = ("center", "squash", "border")
 _CHOICES = {
-    "interpolation": _INTERPOLATIONS,
+    "interpolation": INTERPOLATIONS,
     "crop_mode": _CROP_MODES,
     "channel_order": ("rgb", "bgr"),
     "reader": ("bands", "picture", "all-bands"),
@@ -146,10 +146,9 @@ class ImagePreprocessing(Preprocessing):
         return replace(self, crop_pct=1.0, crop_mode="squash")
 
     def describe(self) -> str:
-        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         return (
             f"{'x'.join(map(str, self.input_size))}, {self.interpolation}, "
-            f"{self.crop_mode} crop {self.crop_pct:g}, mean {mean}, std {std}{', BGR' * (self.channel_order == 'bgr')}"
+            f"{self.crop_mode} crop {self.crop_pct:g}, {scaling_in_words(self.mean, self.std, self.channel_order)}"
         )
 
 

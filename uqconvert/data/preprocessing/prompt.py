@@ -14,14 +14,13 @@ from torch import Tensor
 from uqconvert.data.named_texts import named_texts
 from uqconvert.data.preprocessing import checks
 from uqconvert.data.preprocessing.decoding import DECODER_IDS, Decoding
-from uqconvert.data.preprocessing.text import EncodedText, TextPreprocessing
+from uqconvert.data.preprocessing.text import EXAMPLE_TEXTS, EncodedText, TextPreprocessing
 from uqconvert.data.text_sources import Texts
 from uqconvert.errors import MAX_TEXT_CHARACTERS, UQError, brief
 from uqconvert.messages import listing
 
 # Stands for a character that the tokenizer cannot spell.
 UNSPELT = "\ufffd"
-_EXAMPLE = ("A short text.", "This is a somewhat longer text, so that the other one is padded.")
 _TEMPLATE_FORM = "Put each column's name in braces, as in '{context} {question}', and double any other brace."
 
 
@@ -151,7 +150,7 @@ class PromptPreprocessing(TextPreprocessing):
         """Short, and so without the template, since a conversion keeps the logits of all its positions."""
         bare = replace(self, prompt=None, chat=(), columns=(), max_length=MAX_TEXT_CHARACTERS)
         vars(bare)["backend"] = self.backend
-        short, long = bare.encode(Texts.of_list(_EXAMPLE))
+        short, long = bare.encode(Texts.of_list(EXAMPLE_TEXTS))
         kept = min(len(long.ids), self.max_length or 0)
         return self.batch(
             [replace(short, ids=short.ids[: max(kept - 2, 1)]), replace(long, ids=long.ids[:kept])]

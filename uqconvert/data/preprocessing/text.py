@@ -27,7 +27,7 @@ _TEXTS_AT_ONCE = 1024
 _TRUNCATIONS = ("longest_first", "only_first", "only_second")
 # A file holds these only where they are not the default, which is how the files that predate them read.
 _OPTIONAL = ("fixed_length", "truncation", "split_special_tokens", "tagging")
-_EXAMPLE = ("A short text.", "This is a somewhat longer text, so that the other one is padded.")
+EXAMPLE_TEXTS = ("A short text.", "This is a somewhat longer text, so that the other one is padded.")
 # Not in the batch, which must stay a plain dict of tensors for exports, trainers and torch.save.
 _examples_by_ids = WeakTensorKeyDictionary()
 
@@ -234,7 +234,7 @@ class TextPreprocessing(Preprocessing):
         return torch.from_numpy(batch)
 
     def example(self) -> dict[str, Tensor]:
-        return self.batch([self.encoded((text,)) for text in _EXAMPLE])
+        return self.batch([self.encoded((text,)) for text in EXAMPLE_TEXTS])
 
     def word_starts(self, batch: Mapping[str, Any]) -> Tensor:
         """[batch, tokens]: the first token of each word."""
@@ -261,7 +261,7 @@ class TextPreprocessing(Preprocessing):
     @cached_property
     def markup(self) -> tuple[int, int]:
         """How many special tokens open a text, and how many close it."""
-        owners = self._encodings([_EXAMPLE[:1]], "an example")[0].sequence_ids
+        owners = self._encodings([EXAMPLE_TEXTS[:1]], "an example")[0].sequence_ids
         return (owners.index(0), owners[::-1].index(0)) if 0 in owners else (0, len(owners))
 
     def windows(self, batch: Mapping[str, Any]) -> Windows | None:

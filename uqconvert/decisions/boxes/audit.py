@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from uqconvert.decisions.audit import p_value_of_misses, verdict
@@ -18,28 +17,24 @@ SIZES = ("small", "medium", "large")
 def audit_boxes(
     rule: BoxRule, asked: Guarantees, boxes: BoxScores, eligible: Tensor, names: Sequence[str] | None
 ) -> BoxAudit:
-    listed, accepted = rule.decide(*boxes[:3], eligible)
-    classes = torch.arange(boxes.objects.shape[1], device=boxes.objects.device)
-    boxes = boxes._replace(objects=boxes.objects * rule.covers(classes))
-    found, objects = listed & boxes.right & rule.covers(boxes.label), boxes.objects.sum().double()
+    boxes, listed, accepted, found = outcomes = rule.outcomes(boxes, eligible)
+    objects = boxes.objects.sum().double()
 
     def name_of(key: Key) -> str:
         return key if isinstance(key, str) else names[key] if names else str(key)
 
     def precision(key: Key) -> BoxShare:
-        own = accepted & boxes.of_class(key)
-        counts = _counts((own & boxes.wrong).sum(1), (own & (boxes.right | boxes.wrong)).sum(1))
+        counts = _counts(*outcomes.wrong(key))
         return _share(counts, None if rule.accept[key] is None else _limit(counts, asked.min_precision[key]))
 
     def recall(key: Key) -> BoxShare:
-        total = boxes.objects_of(key)
-        counts = _counts(total - (found & boxes.of_class(key)).sum(1), total)
+        counts = _counts(*outcomes.missed(key))
         return _share(counts, None if rule.find.get(key) is None else _limit(counts, asked.min_recall[key]))
 
     coverage, by_size = None, {}
     if rule.margin is not None and asked.coverage is not None:
         outside, rate = found & (boxes.error > rule.margin), 1 - asked.coverage
-        counts = _counts(outside.sum(1), found.sum(1))
+        counts = _counts(*outcomes.outside(rule.margin))
         failed, total = (each[counts.total > 0] for each in counts)
         chance = p_value_of_misses(failed, total, rate, rule.images)
         coverage = _share(counts, verdict(counts.pooled.item(), rate, chance))

@@ -66,6 +66,29 @@ class BoxScores(NamedTuple):
         return Counts(total - self.above(self.of_class(key) & self.right, thresholds), total)
 
 
+class BoxOutcomes(NamedTuple):
+    """What a rule made of labelled `boxes`, whose objects are those that it covers. `found` are the listed right ones.
+
+    Each method gives two counts for each image: how many failed, and of how many.
+    """
+
+    boxes: BoxScores
+    listed: Tensor
+    accepted: Tensor
+    found: Tensor
+
+    def wrong(self, key: Key) -> tuple[Tensor, Tensor]:
+        own = self.accepted & self.boxes.of_class(key) & (self.boxes.right | self.boxes.wrong)
+        return (own & self.boxes.wrong).sum(1), own.sum(1)
+
+    def missed(self, key: Key) -> tuple[Tensor, Tensor]:
+        total = self.boxes.objects_of(key)
+        return total - (self.found & self.boxes.of_class(key)).sum(1), total
+
+    def outside(self, margin: float) -> tuple[Tensor, Tensor]:
+        return (self.found & (self.boxes.error > margin)).sum(1), self.found.sum(1)
+
+
 @dataclass(frozen=True)
 class BoxRule:
     """Thresholds on the confidence, by the key of their limit. None is for a limit that could not be certified.
@@ -97,6 +120,14 @@ class BoxRule:
             accepted, listed = accepted & tested, (listed & tested) | (shown & ~tested)
         accepted = accepted & eligible[:, None] & (confidence > 0)
         return (listed & (confidence > 0)) | accepted, accepted
+
+    def outcomes(self, boxes: BoxScores, eligible: Tensor) -> "BoxOutcomes":
+        listed, accepted = self.decide(*boxes[:3], eligible)
+        classes = torch.arange(boxes.objects.shape[1], device=boxes.objects.device)
+        found = listed & boxes.right & self.covers(boxes.label)
+        return BoxOutcomes(
+            boxes._replace(objects=boxes.objects * self.covers(classes)), listed, accepted, found
+        )
 
     def covers(self, label: Tensor) -> Tensor:
         """Whether the guarantees are about each of these classes."""

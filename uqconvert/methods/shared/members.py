@@ -139,14 +139,14 @@ def _buffer_name(name: str) -> str:
     return "sets/" + name.replace(".", "/")
 
 
-def region_tensor_names(setup: Setup, parameters: bool = True, statistics: bool = True) -> list[str]:
+def region_tensor_names(setup: Setup) -> list[str]:
     """The tensors that training the region changes, a new head's included. A tied one is named once."""
     head, frozen = setup.plan.head, setup.frozen()
     names: dict[int, str] = {}
     for path in (*setup.plan.region, *([head.path] if head else [])):
         module = module_at(setup.net, path)
-        own: dict[str, Tensor] = dict(module.named_parameters(recurse=False)) if parameters else {}
-        if statistics and updates_statistics(module):
+        own: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+        if updates_statistics(module):
             own |= {name: getattr(module, name) for name in _STATISTICS}
         for name, tensor in own.items():
             if tensor.is_floating_point() and tensor not in frozen:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from uqconvert.checkpoints.libraries.revisions import from_own_revision
 from uqconvert.checkpoints.stored_tokenizers import (
     GIVE_TOKENIZER,
     as_data,
+    check_vocabulary,
     load_tokenizer,
     published_tokenizer,
 )
@@ -132,12 +132,7 @@ def _line_ends(backend: Any) -> list[int]:
 @torch.no_grad()
 def _check(net: Any, found: PromptPreprocessing) -> None:
     """Tokens that were decoded in a padded batch must have the same probabilities for the prompt alone."""
-    rows = max(each.num_embeddings for each in net.modules() if isinstance(each, nn.Embedding))
-    if (size := found.backend.get_vocab_size(with_added_tokens=False)) > rows:
-        raise UQError(
-            f"The tokenizer has {size:,} tokens, but the network has embeddings for only {rows:,}.",
-            "Pass the tokenizer that the network was trained with.",
-        )
+    check_vocabulary(found, net)
     net, weight = scratch_copy(net).eval(), first_weight(net)
     settings = replace(found.decoding, max_new_tokens=min(2, found.decoding.max_new_tokens), end=())
     batch: Mapping[str, Any] = {name: each.to(weight.device) for name, each in found.example().items()}

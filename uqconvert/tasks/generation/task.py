@@ -28,7 +28,7 @@ from uqconvert.messages import warn
 from uqconvert.options import option
 from uqconvert.tasks.generation.prompting import DEFAULT_NEW_TOKENS, DEFAULT_PROMPT_TOKENS, prompting_of
 from uqconvert.tasks.words.decoded import Decoded, Tokens
-from uqconvert.tasks.words.decoding import decode, forced
+from uqconvert.tasks.words.decoding import decode, forced, reference_loss
 from uqconvert.tasks.words.task import DecodingTask, TextPrediction
 
 _MANY_CUT = 0.2
@@ -103,15 +103,8 @@ class Generation(DecodingTask):
     def training_loss(self, net: nn.Module, inputs: Inputs, targets: Any) -> Tensor:
         """The negative log-likelihood of the first reference, for each of its tokens."""
         known = inputs.preprocessing
-        rows = [
-            torch.tensor(_tokens_of(as_references(each), known), device=inputs.device) for each in targets
-        ]
-        ids = nn.utils.rnn.pad_sequence(rows, True, -1)
-        # A reference may hold a token that decoding suppresses.
-        settings, mask = replace(known.decoding, suppressed=(), suppressed_at_first=()), ids >= 0
-        return -forced(net, _prompts(inputs), ids.where(mask, settings.pad), mask, settings).sum(
-            1
-        ) / mask.sum(1)
+        rows = [_tokens_of(as_references(each), known) for each in targets]
+        return reference_loss(net, _prompts(inputs), rows, known.decoding)
 
     def scores(
         self, prediction: TextPrediction, targets: Any, tolerance: Any, confidences: Iterable[str]

@@ -3,12 +3,11 @@
 import re
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from uqconvert.checkpoints.audio_processors import GIVE_PROCESSOR, audio_settings, pretrained, reads_audio
 from uqconvert.checkpoints.libraries.revisions import from_own_revision
-from uqconvert.checkpoints.stored_tokenizers import as_data
+from uqconvert.checkpoints.stored_tokenizers import as_data, place_of_tokenizer
 from uqconvert.data.preprocessing.decoding import Decoding
 from uqconvert.data.preprocessing.speech import CTCPreprocessing, SpeechPreprocessing, WhisperPreprocessing
 from uqconvert.errors import UQError
@@ -39,14 +38,8 @@ def speech_preprocessing(net: Any, given: Any, tokenizer: Any, language: str | N
 
     tokenizer = getattr(given, "tokenizer", None) if tokenizer is None else tokenizer
     if isinstance(tokenizer, str | PathLike):
-        path, (name, _, revision) = (
-            Path(tokenizer).expanduser(),
-            str(tokenizer).removeprefix("hf-hub:").partition("@"),
-        )
-        source = str(path.parent if path.is_file() else path) if path.exists() else name
-        tokenizer = pretrained(
-            "AutoTokenizer", source, "tokenizer", revision=None if path.exists() else revision or None
-        )
+        source, revision = place_of_tokenizer(tokenizer)
+        tokenizer = pretrained("AutoTokenizer", source, "tokenizer", revision=revision)
     if tokenizer is not None:
         return described(tokenizer)
     return from_own_revision(

@@ -1,14 +1,12 @@
 """Run Whisper on segments: the encoder once, one step for the language and for silence, and then greedy decoding."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from uqconvert.checkpoints.libraries.transformers_models import library
 from uqconvert.data.preprocessing.decoding import DECODER_IDS
@@ -18,7 +16,7 @@ from uqconvert.engine.network import Network
 from uqconvert.tasks.transcription.alignment import spoken_words
 from uqconvert.tasks.transcription.heard import Heard
 from uqconvert.tasks.words.decoded import Decoded, Tokens
-from uqconvert.tasks.words.decoding import decode, forced
+from uqconvert.tasks.words.decoding import decode, forced, reference_loss
 
 _SEGMENTS_AT_ONCE = 8
 _LEAST = 1e-30
@@ -113,12 +111,7 @@ def whisper_loss(
     net: Any, segments: Sequence[Segment], texts: Sequence[str], known: WhisperPreprocessing
 ) -> Tensor:
     """[segments]: the negative log-likelihood of each text, for each of its tokens."""
-    encoded = _encoded(net, x := torch.stack([each.features for each in segments]))
+    encoded = _encoded(net, torch.stack([each.features for each in segments]))
     with torch.no_grad():
         start = _opening(net, encoded, known)[0]
-    rows = [torch.tensor(known.ids_of(text), device=x.device) for text in texts]
-    ids = pad_sequence(rows, True, known.decoding.pad)
-    mask = pad_sequence([torch.ones_like(row, dtype=torch.bool) for row in rows], True)
-    # A reference may hold a token that decoding suppresses.
-    settings = replace(known.decoding, suppressed=(), suppressed_at_first=())
-    return -forced(net, encoded | {DECODER_IDS: start}, ids, mask, settings).sum(1) / mask.sum(1)
+    return reference_loss(net, encoded | {DECODER_IDS: start}, list(map(known.ids_of, texts)), known.decoding)

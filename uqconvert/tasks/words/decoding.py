@@ -3,12 +3,14 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from uqconvert.checkpoints.libraries.transformers_models import library
 from uqconvert.data.preprocessing.decoding import DECODER_IDS, Decoding
@@ -95,6 +97,17 @@ def forced(
     if scorer is not None:
         return scorer(logits.log_softmax(2), ids).where(mask, 0)
     return (logits.gather(2, ids[..., None])[..., 0] - logits.logsumexp(2)).where(mask, 0)
+
+
+def reference_loss(
+    net: Any, inputs: Mapping[str, Any], rows: Sequence[Sequence[int]], settings: Decoding
+) -> Tensor:
+    """[batch]: the negative log-likelihood of each row of token ids, for each of its tokens. `inputs` are as for `decode`."""
+    device = inputs[DECODER_IDS if net.config.is_encoder_decoder else IDS].device
+    ids = pad_sequence([torch.tensor(row) for row in rows], True, -1).to(device)
+    # A reference may hold a token that decoding suppresses.
+    settings, mask = replace(settings, suppressed=(), suppressed_at_first=()), ids >= 0
+    return -forced(net, inputs, ids.where(mask, settings.pad), mask, settings).sum(1) / mask.sum(1)
 
 
 def _encoded(net: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
