@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -238,3 +239,22 @@ def test_no_object_is_of_the_background(tmp_path):
     for data in (PAIRS, write_coco(tmp_path, PAIRS)):
         with pytest.raises(UQError, match="this detector's background"):
             truths(open_boxes(data, DataSpec(Objects(2), DetectionPreprocessing(), NAMES), "val", True))
+
+
+@pytest.mark.filterwarnings("ignore:1 of 6 images are unreadable")
+def test_threads_decode_the_same_batches_for_an_accelerator(tmp_path, monkeypatch):
+    (write_yolo(tmp_path, PAIRS) / "images/val/002.png").write_bytes(b"")
+    threads, prepared = set(), DetectionPreprocessing.prepared
+
+    def noted(*arguments):
+        threads.add(threading.current_thread())
+        return prepared(*arguments)
+
+    def passes(device):
+        data = opened(tmp_path, device=torch.device(device))
+        return [*data.numbered(4), *data.batches(3, shuffle=True, augment=True)]
+
+    expected = passes("cpu")
+    monkeypatch.setattr(DetectionPreprocessing, "prepared", noted)
+    assert_close(passes("meta"), expected, rtol=0, atol=0)
+    assert threads and threading.current_thread() not in threads

@@ -135,7 +135,12 @@ def open_unlabelled(model: Predictor[Sampler], data: Any, name: str = "") -> Dat
 def _opened_by_task(model: Predictor[Sampler], data: Any, name: str = "") -> Data | None:
     """No target column is named, so the data need have none."""
     spec = DataSpec(
-        model.task.reader, model.preprocessing, model.class_names, name=name or "the data", wants_labels=False
+        model.task.reader,
+        model.preprocessing,
+        model.class_names,
+        name=name or "the data",
+        device=model.device,
+        wants_labels=False,
     )
     return None if isinstance(data, Data) else model.task.open(data, spec, "test")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from uqconvert.data.images import (
     is_input_name,
     warn_unreadable,
 )
+from uqconvert.data.prefetching import default_threads, map_ahead, pinned
 from uqconvert.data.preprocessing.detection import DetectionPreprocessing
 from uqconvert.errors import UQError, brief
 
@@ -48,7 +50,7 @@ class BoxData(IndexedData):
         assert isinstance(spec.preprocessing, DetectionPreprocessing)
         self._source, self._paths, self._prepare, self._name = source, paths, spec.preprocessing, spec.name
         self._reported: set[int] = set()
-        self._background_first = background_first
+        self._background_first, self._device = background_first, spec.device
 
     def how_to_label(self) -> str:
         return "Give a COCO, YOLO or VOC folder with its files of labels, or pairs of image and target."
@@ -62,21 +64,21 @@ class BoxData(IndexedData):
     def numbered(self, batch_size: int, turns: slice = slice(None)) -> Iterator[tuple[Sequence[int], Batch]]:
         """Images of varying size come one at a time, so that none is padded."""
         unreadable: dict[int, UnreadableImage] = {}
-        for run in runs_of(self.size, batch_size if self._prepare.has_one_size else 1)[turns]:
-            rows = self._rows[run.start : run.stop].tolist()
-            batch = self._batch(rows, [False] * len(rows), unreadable)
-            yield [at for at, row in zip(run, rows, strict=True) if row not in unreadable], batch
+        runs = runs_of(self.size, batch_size if self._prepare.has_one_size else 1)[turns]
+        planned = [[(row, False) for row in self._rows[run.start : run.stop].tolist()] for run in runs]
+        for run, own, batch in zip(runs, planned, self._batches(planned, 0, unreadable), strict=True):
+            yield [at for at, (row, _) in zip(run, own, strict=True) if row not in unreadable], batch
         self._report(unreadable)
 
     def _read(self, how: Pass) -> Iterator[Batch]:
         """The only augmentation is a flip, since a shift would cut objects."""
         generator, unreadable = torch.Generator().manual_seed(how.seed), dict[int, UnreadableImage]()
+        planned = []
         for rows in self._batch_rows(how, generator):
-            flips, own = (
-                torch.rand(len(rows), generator=generator) < bool(how.augment) / 2,
-                how.own(len(rows)),
-            )
-            if (batch := self._batch(rows[own].tolist(), flips[own].tolist(), unreadable))[0] is not None:
+            flips = torch.rand(len(rows), generator=generator) < bool(how.augment) / 2
+            planned.append(list(zip(rows.tolist(), flips.tolist(), strict=True))[how.own(len(rows))])
+        for batch in self._batches(planned, how.workers, unreadable):
+            if batch[0] is not None:
                 yield batch
             elif how.parts > 1:
                 raise UQError(
@@ -84,24 +86,49 @@ class BoxData(IndexedData):
                 )
         self._report(unreadable)
 
-    def _batch(self, rows: list[int], flips: list[bool], unreadable: dict[int, UnreadableImage]) -> Batch:
-        examples, targets = [], []
-        for row, flip in zip(rows, flips, strict=True):
-            image, target = self._source(row)
-            try:
-                examples.append(self._prepare.prepared(image, flip))
-            except UnreadableImage as error:
-                unreadable[row] = error
-                continue
-            if self.labelled:
-                width, height = examples[-1][1][3].tolist()
-                # A PIL image's boxes are in its own pixels, which its EXIF tag has yet to turn.
-                header = Header.of(image) if isinstance(image, Image.Image) else Header((width, height))
-                name = self._paths[row] if self._paths else f"Example {row} of {self._name}"
-                truth = self._checked(target, header, f"{name} has")
-                targets.append(truth._replace(boxes=_mirrored(truth.boxes, width)) if flip else truth)
-        found: Any = targets or None
-        return (self._prepare.batch(examples) if examples else None), found
+    def _batches(
+        self,
+        planned: Sequence[Sequence[tuple[int, bool]]],
+        workers: int,
+        unreadable: dict[int, UnreadableImage],
+    ) -> Iterator[Batch]:
+        """Each batch is planned as its rows, with whether to flip them. Only files are decoded in threads."""
+        threads = (workers or default_threads(self._device)) if self._paths else 0
+        made = map_ahead(
+            self._example, chain.from_iterable(planned), threads, max([threads, *map(len, planned)])
+        )
+        for own in planned:
+            examples = []
+            for (row, _), example in zip(own, islice(made, len(own)), strict=True):
+                if isinstance(example, UnreadableImage):
+                    unreadable[row] = example
+                else:
+                    examples.append(example)
+            x = (
+                pinned(self._prepare.batch([each for each, _ in examples]), self._device)
+                if examples
+                else None
+            )
+            targets: Any = [truth for _, truth in examples] if self.labelled and examples else None
+            yield x, targets
+
+    def _example(
+        self, job: tuple[int, bool]
+    ) -> tuple[tuple[Tensor, Tensor], TrueBoxes | None] | UnreadableImage:
+        row, flip = job
+        image, target = self._source(row)
+        try:
+            prepared = self._prepare.prepared(image, flip)
+        except UnreadableImage as error:
+            return error
+        if not self.labelled:
+            return prepared, None
+        width, height = prepared[1][3].tolist()
+        # A PIL image's boxes are in its own pixels, which its EXIF tag has yet to turn.
+        header = Header.of(image) if isinstance(image, Image.Image) else Header((width, height))
+        name = self._paths[row] if self._paths else f"Example {row} of {self._name}"
+        truth = self._checked(target, header, f"{name} has")
+        return prepared, truth._replace(boxes=_mirrored(truth.boxes, width)) if flip else truth
 
     def _checked(self, target: Any, header: Header, where: str) -> TrueBoxes:
         truth = as_true_boxes(target, self._reader.classes, where)
