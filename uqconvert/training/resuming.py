@@ -16,6 +16,7 @@ from uqconvert.engine.weights import checksum, copy_of_state, restore_state
 from uqconvert.errors import UQError, brief
 from uqconvert.messages import note
 from uqconvert.model.predictor import Predictor
+from uqconvert.torch_internals import pytree
 
 _BATCH_SIZE = 64
 
@@ -96,8 +97,12 @@ class RunCheckpoint:
 
 def _checksum_of(data: Data) -> str:
     running = ""
-    for batch in data.batches(_BATCH_SIZE):
-        running = checksum({str(index): tensor for index, tensor in enumerate(tensors_in(batch))}, running)
+    for x, y in data.batches(_BATCH_SIZE):
+        # Boxes and reference texts come as lists, with more than tensors in them.
+        leaves: list[Any] = pytree.tree_leaves(y) if isinstance(y, list) else []
+        tensors = [*tensors_in((x, y)), *(each for each in leaves if isinstance(each, torch.Tensor))]
+        texts = "".join(repr(each) for each in leaves if isinstance(each, str | int | float))
+        running = checksum({str(index): tensor for index, tensor in enumerate(tensors)}, running + texts)
     return running
 
 
