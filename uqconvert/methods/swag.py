@@ -8,6 +8,7 @@ The K columns of D are deviations from the running mean, and one z2 serves the w
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,9 @@ from uqconvert.model.trainers import FittedBy
 from uqconvert.options import documented, option
 from uqconvert.torch_internals import foreach_add_, foreach_addcmul_, foreach_copy_, foreach_mul_, foreach_sub
 from uqconvert.training.loop import Recipe, Run
+
+# A run may start at a new head or an untrained network, whose early iterates would spoil the mean.
+_LATE_POWER = 8
 
 
 class LowRankWeights(GaussianWeights):
@@ -54,11 +58,14 @@ class LowRankWeights(GaussianWeights):
         with without_autocast(diagonal.device.type):
             return (diagonal + (shares @ self.columns[index]).view(diagonal.shape)) / math.sqrt(2)
 
-    def add(self, weights: Sequence[Tensor]) -> None:
-        """Welford's update, which does not cancel as E[w^2] - E[w]^2 does. The start counts as an iterate."""
+    def add(self, weights: Sequence[Tensor], power: int) -> None:
+        """Welford's update, which does not cancel as E[w^2] - E[w]^2 does. The start counts as an iterate.
+
+        Iterate t has the weight (t + 1) ... (t + power), which is polynomial-decay averaging (Shamir and Zhang, 2013).
+        """
         self.steps += 1
         step, means, variances = int(self.steps), self.mean.all(), self.variance.all()
-        share = 1 / (step + 1)
+        share = (power + 1) / (step + power + 1)
         gaps = foreach_sub([widened(weight) for weight in weights], means)
         foreach_add_(means, gaps, alpha=share)
         foreach_addcmul_(variances, gaps, gaps, value=share)
@@ -72,15 +79,15 @@ class LowRankWeights(GaussianWeights):
 
 
 class Collector(Follower):
-    def __init__(
-        self, gaussian: LowRankWeights, weights: list[Tensor], optimizer: torch.optim.Optimizer
-    ) -> None:
-        super().__init__(gaussian, weights, optimizer)
-        self.gaussian = gaussian
-        gaussian.start_at(weights)
+    def __init__(self, sampler: GaussianSampler, optimizer: torch.optim.Optimizer, power: int) -> None:
+        gaussian = sampler.gaussian
+        assert isinstance(gaussian, LowRankWeights)
+        super().__init__(gaussian, tensors_at(sampler.net, gaussian.covered), optimizer)
+        self.gaussian, self.power = gaussian, power
+        gaussian.start_at(self.weights)
 
     def after_step(self) -> None:
-        self.gaussian.add(self.weights)
+        self.gaussian.add(self.weights, self.power)
 
 
 @documented('model = uq.finetune(uq.convert(net, uq.SWAG(members=4)), "train/")')
@@ -105,12 +112,13 @@ class SWAG(GaussianMethod):
         return LowRankWeights(net, names, norms, self.rank)
 
     def train(self, run: Run) -> None:
+        if not run.model.fitted.untrained_head:
+            # This run starts at trained weights and keeps its rate, so all its iterates count the same.
+            run.attach = partial(Collector, run.model.sampler, power=0)
         run.train(schedule=lambda done: 1.0)
 
     def fitted_by(self, model: Predictor[GaussianSampler]) -> FittedBy:
         return "attach"
 
     def attach(self, model: Predictor[GaussianSampler], optimizer: torch.optim.Optimizer) -> Handle:
-        sampler = model.sampler
-        assert isinstance(sampler.gaussian, LowRankWeights)
-        return Collector(sampler.gaussian, tensors_at(sampler.net, sampler.gaussian.covered), optimizer)
+        return Collector(model.sampler, optimizer, _LATE_POWER)
