@@ -262,6 +262,33 @@ def test_a_new_head_counts_as_trained_after_a_step(tmp_path):
     assert not model.record["untrained_head"]
 
 
+def test_a_new_head_stays_trained_without_a_tracker_and_in_a_checkpoint():
+    fresh = converted("mc-dropout", num_classes=5)
+    model, restored = copy.deepcopy(fresh), copy.deepcopy(fresh)
+    with torch.no_grad():
+        model.loss(X, Y)
+    restored.load_state_dict(model.state_dict())
+    assert model.record["untrained_head"] and restored.record["untrained_head"]
+    model.train()(X, labels=Y)
+    restored.load_state_dict(model.state_dict())
+    assert not model.record["untrained_head"] and not restored.record["untrained_head"]
+
+
+def test_a_model_that_trains_in_a_loop_is_no_longer_data_free():
+    model = uq.finetune(converted("abnn"), epochs=1, progress=False)
+    assert model.record["data_free"]
+    model.train().loss(X, Y)
+    assert model.record["data_free"] is False
+
+
+def test_gradient_checkpointing_is_refused_with_its_cause(tmp_path):
+    trainer = trainer_for(
+        converted("tradi"), tmp_path, rows_of(input=X, labels=Y), gradient_checkpointing=True
+    )
+    with pytest.raises(uq.UQError, match="outside its draw"):
+        trainer.train()
+
+
 def test_the_lightning_example(tmp_path):
     model = uq.load(lightning_tracker.train(tmp_path), base=lightning_tracker.network())
     p = model.predict(torch.tensor([[-1.0, -1.0], [1.0, 1.0], [3.0, 3.0]]))

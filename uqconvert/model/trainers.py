@@ -21,7 +21,7 @@ from uqconvert.torch_internals import own_modules, storage_id
 
 # What fits a method in a loop of the user's: its gradients alone, or `attach` too. Otherwise only `finetune` does.
 FittedBy = Literal["gradients", "attach", "finetune"]
-_LABELS, _TURNS = "labels", "_turns"
+_LABELS, _TURNS, _TRAINED_HEAD = "labels", "_turns", "_trained_head"
 # The samplers' counts of training passes, which decide whose turn it is among the members.
 _COUNTERS = ("steps", "turns")
 
@@ -99,6 +99,21 @@ class Trainable(Predictor[Any]):
         call, given = super().forward, kwargs if labels is None else kwargs | {_LABELS: labels}
         return self._validating(lambda: call(*args, **given))
 
+    def loss(self, x: Any, y: Any, **settings: Any) -> Tensor:
+        loss = super().loss(x, y, **settings)
+        if loss.requires_grad:
+            self._note_training()
+        return loss
+
+    def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
+        raise UQError(
+            "A converted model cannot use gradient checkpointing, which would rerun a layer outside its draw.",
+            "Leave out gradient_checkpointing. Use smaller batches with gradient_accumulation_steps.",
+        )
+
+    # Its name from transformers 6 on.
+    activation_checkpointing_enable = gradient_checkpointing_enable
+
     def _takes_labels_itself(self) -> bool:
         """A task without a likelihood leaves the loss to its network, and some networks have labels as an input."""
         is_input = _LABELS in self.origin.probe.kwargs and not hasattr(self.source_network, "config")
@@ -157,23 +172,29 @@ class Trainable(Predictor[Any]):
         return self.sampler.is_fitted() and (self.deterministic or self.has_spread())
 
     def _note_attached(self, optimizer: torch.optim.Optimizer) -> None:
-        def head_has_learnt(*_: Any) -> None:
-            self.update(fit=replace(self.fitted, untrained_head=False))
-
         self.is_attached = True
-        if self.fitted.untrained_head:
-            optimizer.register_step_post_hook(head_has_learnt)
+        if self.fitted.untrained_head or self.fitted.data_free:
+            optimizer.register_step_post_hook(lambda *_: self._note_training())
+
+    def _note_training(self) -> None:
+        """A new head has now learnt, and the model may have seen real data."""
+        if (fit := self.fitted).untrained_head or fit.data_free:
+            self.update(
+                fit=replace(fit, untrained_head=False, data_free=False if fit.data_free else fit.data_free)
+            )
 
     def _counters(self) -> list[str]:
         return [name for name in _COUNTERS if name in vars(self.sampler) and self.sampler.members > 1]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """With `keep_vars` it has only live tensors. Otherwise it is a checkpoint, with the members' turns."""
+        """With `keep_vars` it has only live tensors. Otherwise it is a checkpoint, with the state of the training."""
         state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if kwargs.get("keep_vars"):
             return state
         if counters := self._counters():
             state[prefix + _TURNS] = torch.tensor([getattr(self.sampler, name) for name in counters])
+        if self.plan.head is not None and not self.fitted.untrained_head:
+            state[prefix + _TRAINED_HEAD] = torch.tensor(True)
         if hasattr(self.source_network, "tie_weights"):
             _untie(state, prefix)
         return state
@@ -181,6 +202,8 @@ class Trainable(Predictor[Any]):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (counts := state_dict.pop(prefix + _TURNS, None)) is not None:
             vars(self.sampler).update(zip(self._counters(), counts.long().tolist(), strict=False))
+        if state_dict.pop(prefix + _TRAINED_HEAD, None) is not None:
+            self.update(fit=replace(self.fitted, untrained_head=False))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
