@@ -99,6 +99,23 @@ def test_columns_are_matched_to_classes_by_name(pattern, names):
     assert (answers(model, table.iloc[:, ::-1]) == NAMES[logits.argmax(1)]).all()
 
 
+@pytest.mark.parametrize("names", [["x", "y", "z"], ["target", "decoy", "other"]])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_class_may_have_a_usual_name_of_the_labels(names, given):
+    _, probs, y = scores(300)
+    table = pd.DataFrame(probs, columns=names).assign(label=np.array(names)[y])
+    model = uq.calibrate(uq.from_outputs("probabilities", class_names=names if given else None), table)
+    assert answers(model, table[names]).tolist() == np.array(names)[probs.argmax(1)].tolist()
+    assert uq.evaluate(model, table)["examples"] == 300
+    assert uq.rank(model, table[names], by="audit")
+
+
+def test_beside_one_output_a_column_y_holds_the_labels():
+    _, probs, y = scores(300, classes=2)
+    table = pd.DataFrame({"score": probs[:, 1], "y": np.array(["n", "y"])[y]})
+    assert tuple(uq.calibrate(uq.from_outputs("probabilities"), table).class_names) == ("n", "y")
+
+
 def test_a_state_dict_brings_its_width():
     logits, _, y = scores(300)
     model, fresh = uq.calibrate(uq.from_outputs("logits"), (logits, y)), uq.from_outputs("logits")

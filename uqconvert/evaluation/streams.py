@@ -17,7 +17,6 @@ from uqconvert.data.images import is_input_name
 from uqconvert.data.label_files import LabelFile, are_empty, as_label_file
 from uqconvert.data.names import split_named
 from uqconvert.data.preprocessing import OutputsPreprocessing, TablePreprocessing, TextPreprocessing
-from uqconvert.data.preprocessing.outputs import LABEL_COLUMNS
 from uqconvert.data.sources import holds_columns, is_text
 from uqconvert.data.tables import Table, is_table, joined, read_grid, read_parts, read_table
 from uqconvert.data.text_data import TextData
@@ -274,7 +273,7 @@ def _columns(
         return inputs, label_columns(table, inputs, target, names, model.task.reader.several_columns)
     assert isinstance(known, TablePreprocessing)
     if isinstance(known, OutputsPreprocessing):
-        target = target or tuple(filter(table.has, LABEL_COLUMNS))[:1]
+        target = target or known.label_columns(table)[:1]
     return known.columns_in(table.without(target)), target
 
 

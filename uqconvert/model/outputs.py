@@ -16,9 +16,9 @@ from uqconvert.data.classes import are_numbers
 from uqconvert.data.images import is_array_name
 from uqconvert.data.label_files import by_own_names, class_labels, multiple_labels
 from uqconvert.data.output_columns import classes_of, named_after, without_identifiers
-from uqconvert.data.preprocessing.outputs import LABEL_COLUMNS, WHICH_COLUMNS, OutputsPreprocessing
+from uqconvert.data.preprocessing.outputs import WHICH_COLUMNS, OutputsPreprocessing
 from uqconvert.data.sources import open_data
-from uqconvert.data.tables import Table, frame_table
+from uqconvert.data.tables import Table, read_table
 from uqconvert.data.targets import Names, Numbers, TargetReader
 from uqconvert.data.tensors import TensorData, require_finite, to_tensors
 from uqconvert.engine.graph.inputs import Inputs
@@ -104,7 +104,7 @@ def open_outputs(
     known = replace(before, targets=tuple(target)) if target else before
     if isinstance(x, Table) and y is None:
         is_new = bool(target) and tuple(target) != before.targets
-        found = tuple(target) or tuple(filter(x.has, LABEL_COLUMNS))[:1]
+        found = tuple(target) or known.label_columns(x)[:1]
         if is_new or any(map(x.has, found)):
             y, known = x.only(found), replace(known, targets=found)
     y, table = y if labelled else None, x
@@ -167,14 +167,14 @@ def _outputs_and_labels(
 def _labels(y: Any) -> Part:
     """Classes are read as a table's column, since even numbers may be their names."""
     if hasattr(y, "columns"):
-        return frame_table(y)
+        return read_table(y)
     try:
         array = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y)
     except ValueError as error:
         raise UQError("The labels are rows of different lengths.", "Give a 0 or 1 for each class.") from error
     array = array.astype(int) if array.dtype == bool else array
     array = array[:, 0] if array.shape[1:] == (1,) else array
-    return frame_table({"label": array}) if array.ndim <= 1 else to_tensors(array)
+    return read_table({"label": array}) if array.ndim <= 1 else to_tensors(array)
 
 
 def _classes_in(y: Part | None, reader: TargetReader) -> set[str]:
@@ -187,8 +187,8 @@ def _classes_in(y: Part | None, reader: TargetReader) -> set[str]:
 def _first_columns(
     table: Table, y: Part | None, known: OutputsPreprocessing, reader: TargetReader, names: Names
 ) -> tuple[str, ...]:
-    others = known.others_in(table)
     names = names or (y.columns if isinstance(y, Table) and len(y.columns) > 1 else None)
+    others = known.others_in(table, names or _classes_in(y, reader))
     if names and len(found := named_after(others, names)) == len(names):
         return tuple(found[name] for name in names)
     others = without_identifiers(table, others, known.holds)

@@ -1,7 +1,7 @@
 """What turns another model's outputs into logits or values, and refuses those that are not of the stated kind."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ from uqconvert.data.names import plain
 from uqconvert.data.output_columns import named_after, without_identifiers
 from uqconvert.data.preprocessing import checks
 from uqconvert.data.preprocessing.table import TablePreprocessing
-from uqconvert.data.tables import Table, frame_table, is_row, is_table, read_table
+from uqconvert.data.tables import Table, is_row, is_table, read_table
 from uqconvert.errors import UQError, brief
 from uqconvert.messages import listing
 
@@ -83,7 +83,7 @@ class OutputsPreprocessing(TablePreprocessing):
         if isinstance(rows, str | PathLike):
             return read_table(Path(rows).expanduser(), (*targets, *self.columns * self.named))
         if is_table(rows) or is_row(rows, self.columns):
-            return frame_table(rows)
+            return read_table(rows)
         try:
             return rows.float() if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows, np.float32))
         except (ValueError, TypeError) as error:
@@ -92,9 +92,18 @@ class OutputsPreprocessing(TablePreprocessing):
                 "Give a table, an array of outputs, or a tuple (outputs, labels).",
             ) from error
 
-    def others_in(self, table: Table) -> list[str]:
+    def label_columns(self, table: Table, classes: Collection[str] = ()) -> tuple[str, ...]:
+        """Those with a usual name for labels, unless it is that of an output or of one of these `classes`."""
+        outputs = set(self.columns if self.named else ())
+        for names in (self.columns, classes):
+            # Beside a single output, a column y may well hold the labels y and n.
+            if len(names) > 1 and all(map(table.has, names)):
+                outputs.update(names)
+        return tuple(name for name in LABEL_COLUMNS if table.has(name) and name not in map(plain, outputs))
+
+    def others_in(self, table: Table, classes: Collection[str] = ()) -> list[str]:
         """The columns that may be outputs."""
-        known = set(map(plain, (*(self.targets or LABEL_COLUMNS), *self.ignored)))
+        known = set(map(plain, (*(self.targets or self.label_columns(table, classes)), *self.ignored)))
         return [name for name in table.columns if plain(name) not in known]
 
     def columns_in(self, table: Table) -> tuple[str, ...]:
