@@ -63,16 +63,29 @@ def test_too_few_groups_are_refused():
         opened((X[IDS % 4], Y))
 
 
-def test_the_command_takes_a_column(tmp_path, monkeypatch, capsys):
+def test_the_winner_remembers_that_it_had_groups():
+    found = uq.compare(NET, None, (X, Y), methods=["mc-dropout"], groups=IDS, progress=False)
+    assert found.model.calibration.groups == found.best_method.calibration.groups == "(ids)"
+
+
+def test_the_command_takes_a_column_and_leaves_out_the_groups_of_the_training_data(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     torch.save(NET.state_dict(), "net.pt")
-    for name, x in (("train", batch((6,), 120, 3)), ("val", X)):
-        table = pd.DataFrame(x.numpy(), columns=list("abcdef"))
-        table.assign(patient=[f"p{each}" for each in IDS.tolist()], label=Y).to_csv(
-            f"{name}.csv", index=False
-        )
-    data = ("--data", "train.csv", "--val", "val.csv", "--target", "label", "--groups", "patient")
-    status, _, err = run(
-        capsys, "compare", "net.pt", "--arch", f"{networks.__file__}:mlp", *data, "--method", "source"
-    )
-    assert status == 0 and "are 40 groups" in err
+
+    def compared(training_ids):
+        for name, x, ids in (("train", batch((6,), 120, 3), training_ids), ("val", X, IDS)):
+            table = pd.DataFrame(x.numpy(), columns=list("abcdef"))
+            table.assign(patient=[f"p{each}" for each in ids.tolist()], label=Y).to_csv(
+                f"{name}.csv", index=False
+            )
+        data = ("--data", "train.csv", "--val", "val.csv", "--target", "label", "--groups", "patient")
+        model = ("net.pt", "--arch", f"{networks.__file__}:mlp")
+        return run(capsys, "compare", *model, *data, "--method", "source", "-o", "best.safetensors")
+
+    status, _, err = compared(IDS + 30)
+    assert status == 0 and "their 30 examples were left out" in err and "are 30 groups" in err
+    assert uq.load("best.safetensors", filled(mlp())).calibration.groups == "patient"
+    status, _, err = compared(IDS)
+    assert status != 0 and "40 of the 40 values of 'patient'" in err

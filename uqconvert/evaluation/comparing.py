@@ -119,7 +119,7 @@ def compare(
     in_time = distributed.agreed(time.monotonic() < deadline)
     if screen is not None and in_time and (best := contest.best()) is not None and best.model is not None:
         contest.add_views(best.model)
-    return contest.result()
+    return contest.result(groups)
 
 
 def _try(

@@ -23,7 +23,7 @@ from uqconvert.evaluation.results import Ranking
 from uqconvert.evaluation.scored import score
 from uqconvert.evaluation.verdicts import Entry, verdict_on, winner_among
 from uqconvert.messages import note
-from uqconvert.model.groups import Groups, columns_named
+from uqconvert.model.groups import Groups, as_recorded, columns_named, without_groups_of
 from uqconvert.model.loop import inputs_of, some_of
 from uqconvert.model.opening import Columns, learn_schema, open_unlabelled, require_labels
 from uqconvert.model.overlap import remember, seen_by
@@ -75,7 +75,7 @@ class Contest:
         ids = columns_named(groups)
         data = None if train is None else learn_schema(source, train, "train", target, ids)
         val = require_labels(learn_schema(source, val, "val", target, ids), "Comparing")
-        halves = halves_of(val, groups, seen_by(source, trained_on=data))
+        halves = halves_of(without_groups_of(data, val, groups), groups, seen_by(source, trained_on=data))
         if data is not None:
             remember(source, data)
         others = {name: open_unlabelled(source, each, name) for name, each in ood.items()}
@@ -168,7 +168,8 @@ class Contest:
             ratios.append((times[2] - times[1]) / (times[1] - times[0]))
         return distributed.agreed(statistics.median(ratios[1:]))
 
-    def result(self) -> Comparison:
+    def result(self, groups: Any) -> Comparison:
+        """The models that it holds record `groups`, so that a later calibration keeps them."""
         entries, baseline, best = list(self.entries.values()), self.entries[self.baseline], self.best()
         winner = winner_among(entries, baseline)
         ranking = Ranking(
@@ -187,4 +188,6 @@ class Contest:
         for model in {result.model, result.best_method}:
             if model is not None:
                 remember(model, self.selection, CHOSEN_ON)
+                if (calibration := model.calibration) is not None:
+                    model.update(calibration=replace(calibration, groups=as_recorded(groups)))
         return result

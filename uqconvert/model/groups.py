@@ -10,6 +10,7 @@ from uqconvert.data.base import Data, IndexedData
 from uqconvert.data.boxes.data import BoxData
 from uqconvert.data.image_data import ImageData
 from uqconvert.errors import UQError
+from uqconvert.messages import warn
 from uqconvert.model.overlap import positions_and_hashes
 
 ROWS, FOLDER = "rows", "folder"
@@ -36,6 +37,28 @@ class Groups(NamedTuple):
 def columns_named(*settings: Any) -> tuple[str, ...]:
     """The columns that values of `groups` or `by` may name."""
     return tuple(each for each in settings if isinstance(each, str) and each != ROWS)
+
+
+def as_recorded(groups: Any) -> str | None:
+    """What a calibration keeps of the argument `groups`."""
+    return groups if isinstance(groups, str | None) else IDS
+
+
+def without_groups_of(train: Data | None, val: Data, groups: Any) -> Data:
+    """`val` without the groups that also occur in `train`, where `groups` names a column of both."""
+    if train is None or not columns_named(groups):
+        return val
+    known, ids = set(train.column(groups) or ()), val.column(groups) or []
+    if not (shared := known.intersection(ids)):
+        return val
+    cause = f"{len(shared)} of the {len(set(ids))} values of {groups!r} in the validation data are in the training data too"
+    if not (kept := [position for position, each in enumerate(ids) if each not in shared]):
+        raise UQError(
+            f"{cause}, and a model looks better on groups that it has seen.",
+            "Give each group to only one of the two. If each file numbers its own groups, make the numbers differ.",
+        )
+    warn(f"{cause}. A model looks better on those, so their {len(ids) - len(kept)} examples were left out.")
+    return val.only_at(kept)
 
 
 def groups_of(data: Data, given: Any, keyword: str = "groups") -> Groups | None:
