@@ -2,8 +2,10 @@
 
 import copy
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -18,8 +20,10 @@ import uqconvert as uq
 from uqconvert.decisions.policy import Policy
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.files.export.checking import check_rounded
+from uqconvert.files.export.int8 import comparing
 from uqconvert.files.export.int8 import network as int8_network
 from uqconvert.files.export.int8.comparing import require_not_worse
+from uqconvert.files.export.int8.refitting import _require_features_read
 from uqconvert.tasks.classification.measures import ClassMeasures
 
 SHAPE = (3, 8, 8)
@@ -124,7 +128,11 @@ def test_draws_share_the_integers_and_the_head_stays_in_float32(shipped):
     # The detector's features take a pass without noise, and the third draw stands in the branch.
     assert len(convolutions) == 2 * 4 and len({node.input[3] for node in convolutions}) == 2
     assert sum(node.op_type == "QLinearConv" for node in graph.node) == 2 * 3
-    assert sum(node.op_type == "Gemm" for node in all_nodes(graph)) == 3
+    head = shipped.model.sampler.net[-1].weight.detach().numpy()
+    heads = {
+        each.name for each in graph.initializer if np.array_equal(onnx.numpy_helper.to_array(each), head)
+    }
+    assert sum(node.op_type == "Gemm" and node.input[1] in heads for node in all_nodes(graph)) == 3
 
 
 def test_the_command_on_text_whose_answers_do_not_depend_on_padding(tmp_path, capsys):
@@ -180,18 +188,56 @@ def test_what_cannot_be_quantised_is_refused_before_any_capture(shipped, tmp_pat
     assert not [*tmp_path.iterdir()]
 
 
+def test_a_detector_that_learnt_from_train_needs_it_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.export, "export", None)
+    net = filled(small_cnn())
+    model, val = uq.convert(net, "source", example_input=batch(SHAPE)), labelled(net, SHAPE)
+    uq.calibrate(model, val, train=batch(SHAPE, 64, seed=7))
+    uq.save(model, file := tmp_path / "model.safetensors")
+    model = uq.load(file, net)
+    with pytest.raises(uq.UQError, match=r"was calibrated with train.*--train"):
+        uq.export(model, tmp_path / "model.onnx", int8=True, val=val)
+    model.update(calibration=replace(model.calibration, had_train=None))
+    with pytest.raises(uq.UQError, match="does not say"):
+        uq.export(model, tmp_path / "model.onnx", int8=True, val=val)
+
+
+def test_too_little_data_for_the_detectors_features_is_refused():
+    def policy(*keys):
+        return SimpleNamespace(detector=SimpleNamespace(state=dict.fromkeys(keys)))
+
+    _require_features_read(policy("head.centres"), policy("head.centres"))
+    with pytest.raises(uq.UQError, match="would read only the prediction"):
+        _require_features_read(policy("head.centres"), policy("gen.mean"))
+
+
+def test_float32_is_timed_on_the_work_that_the_file_does(tmp_path, monkeypatch):
+    net, timed = filled(small_cnn()), []
+    model, val = uq.convert(net, "abnn", example_input=batch(SHAPE)), labelled(net, SHAPE)
+    uq.calibrate(model, val, detector="entropy")
+    monkeypatch.setattr(comparing, "_speed", lambda run, batches: timed.append((run, run(batches[0]))) or 1.0)
+    report = uq.export(model, tmp_path / "model.onnx", samples=2, int8=True, val=val)
+    (predict, in_float32), (_, (probs, *_)) = timed
+    assert predict.__self__.request().samples == 2 and in_float32.ood_score is None and not report.guarantees
+    assert_close(in_float32.probs, probs, atol=0.02, rtol=0)
+
+
 def test_a_loss_that_may_be_chance_is_a_warning():
-    def scored(wrong):
+    def scored(wrong, count=100):
         columns = dict.fromkeys(
             ("epistemic", "confidence", "error_probability", "entropy", "disagreement", "energy")
         )
-        correct = torch.arange(100) >= wrong
-        return ClassMeasures(example=torch.arange(100), nll=torch.ones(100), correct=correct, **columns)
+        correct = torch.arange(count) >= wrong
+        return ClassMeasures(example=torch.arange(count), nll=torch.ones(count), correct=correct, **columns)
 
     with pytest.warns(uq.UQWarning, match="may be worse.*97.0%, down from 100.0%"):
         require_not_worse(scored(0), scored(3), has_classes=True)
     with pytest.raises(uq.UQError, match="clearly worse"):
         require_not_worse(scored(0), scored(6), has_classes=True)
+    # A class of one in 200 is lost.
+    with pytest.raises(uq.UQError, match="clearly worse"):
+        require_not_worse(scored(2, 4000), scored(22, 4000), has_classes=True)
+    require_not_worse(scored(200, 4000), scored(220, 4000), has_classes=True)
 
 
 def test_a_file_may_differ_from_its_calibration_by_rounding_alone():

@@ -25,7 +25,7 @@ from uqconvert.decisions.scores import Scores
 from uqconvert.hardware import resolve_device
 from uqconvert.messages import warn
 from uqconvert.model.deciding import Output
-from uqconvert.model.groups import IDS, ROWS, columns_named
+from uqconvert.model.groups import ROWS, as_recorded, columns_named
 from uqconvert.model.loop import Replay, each_batch, in_order, measures_of
 from uqconvert.model.opening import Columns, learn_schema, require_labels
 from uqconvert.model.outputs import OutputsModel
@@ -184,7 +184,7 @@ def fit_decisions(
         assert calibration is not None
         task = calibration.task if data.labelled or before is None else before.task
         calibration = replace(
-            calibration, task=task, groups=groups if isinstance(groups, str | None) else IDS
+            calibration, task=task, groups=as_recorded(groups), had_train=detection.train is not None
         )
         model.update(calibration=calibration)
         tasks = [model.state.task, model.task] * (measured and data.labelled)

@@ -43,7 +43,7 @@ def export(
         typer.Option(metavar="DIR", help="For --int8: a random sample with labels, as for calibrate."),
     ] = None,
     train: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For --int8: familiar data for the detector.")
+        Path | None, typer.Option(metavar="DIR", help="For --int8: the --train that calibrate had.")
     ] = None,
     groups: Annotated[
         str | None,

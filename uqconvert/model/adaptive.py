@@ -116,7 +116,7 @@ def unsettledness(task: Task, first: list[Draws]) -> Tensor:
 def draws_as_needed(
     stages: Stages, inputs: Inputs, request: Request, task: Task, exporting: bool = False
 ) -> Iterator[Draws]:
-    """An export's graph cannot branch, so with `exporting` it makes every draw and ignores those of settled inputs."""
+    """With `exporting` it makes every draw and chooses by `where`, which an ONNX export turns into a branch."""
     assert request.settled_below is not None
     with using(None if exporting else active_cache() or TrunkCache()):
         first, later = stages.every(inputs, request) if exporting else (stages.first(inputs, request), [])

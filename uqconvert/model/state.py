@@ -107,6 +107,8 @@ class Calibration:
     pixel_site: FeatureSite | None = None
     # `calibrate`'s argument, where it was a word or a column's name.
     groups: str | None = None
+    # Whether `calibrate` was given `train`. None if the file does not say.
+    had_train: bool | None = None
     checksum: str = ""
 
 
@@ -148,6 +150,7 @@ class State:
             **calibration.policy.to_json(),
             "draws": asdict(calibration.draws),
             "groups": calibration.groups,
+            "had_train": calibration.had_train,
             "sites": list(map(asdict, calibration.sites)),
             "pixel_site": calibration.pixel_site and asdict(calibration.pixel_site),
         }
@@ -157,8 +160,9 @@ class State:
         """`raw` is not trusted. The calibration is not yet tied to any weights."""
         read = _StateJson.model_validate(raw := raw if "draws" in raw else _migrated(raw))
         task, record = task_class(read.task.name).restored(read.task.state), read.record
+        policy = Policy.from_json(raw, tensors)
         calibration = Calibration(
-            task, read.draws, Policy.from_json(raw, tensors), read.sites, read.pixel_site, read.groups
+            task, read.draws, policy, read.sites, read.pixel_site, read.groups, read.had_train
         )
         return cls(
             task.uncalibrated(),
@@ -229,3 +233,4 @@ class _StateJson(BaseModel):
     sites: tuple[FeatureSite, ...]
     pixel_site: FeatureSite | None
     groups: str | None = None
+    had_train: bool | None = None

@@ -59,8 +59,8 @@ def export(
     `prediction_set`, where `calibrate` has fitted them. They need the calibration's own draws, which are the default.
 
     `int8` quantises an ONNX graph, and calibrates it on the labelled data `val` for all that `model` promises. `train`,
-    `groups`, `target` and `progress` are then as for `calibrate`. It returns the scores and the speed before and after,
-    and writes nothing if the graph is clearly worse. `model` stays as it is.
+    `groups`, `target` and `progress` are then as for `calibrate`, whose `train` must be given again. It returns the
+    scores and the speed before and after, and writes nothing if the graph is clearly worse. `model` stays as it is.
 
         uq.export(model, "model.onnx", decisions=True)
     """
@@ -82,7 +82,7 @@ def export(
     quantised = quantise(model, axes, samples, Validation(val, train, groups, target, progress))
     names = _output_names(model, example, None, seed, decisions)
     with _writing(model, path, names, None, seed, axes, "int8") as runtime:
-        return quantised.checked(runtime, names)
+        return quantised.checked(runtime, names, decisions)
 
 
 def _export_in_float32(

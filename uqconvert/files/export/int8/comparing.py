@@ -3,15 +3,15 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
+from uqconvert.decisions.policy import Policy
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.errors import UQError
 from uqconvert.files.export.axes import OpenAxes
 from uqconvert.files.export.capturing import named_outputs
 from uqconvert.files.export.checking import Runtime, check_rounded
-from uqconvert.messages import warn
+from uqconvert.messages import note, warn
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.tasks.measures import Measures, by_example, rise
 
@@ -25,7 +25,7 @@ IN_FLOAT32 = "Leave out int8 (--int8)."
 class Int8Report:
     """The metrics of the model and of the file on the validation `examples`, each with its `inputs_per_second`.
 
-    `guarantees` has those of the file, in a sentence each.
+    `guarantees` has those of the file's decisions, in a sentence each.
     """
 
     float32: dict[str, float]
@@ -44,10 +44,10 @@ class Quantised:
     batches: list[Inputs]
     measures: tuple[Measures, Measures]
 
-    def checked(self, runtime: Runtime, names: Sequence[str]) -> Int8Report:
+    def checked(self, runtime: Runtime, names: Sequence[str], decisions: bool) -> Int8Report:
         """The report on the file that `runtime` runs. It raises unless that gives what was calibrated."""
         unrounded = copy.copy(self.original)
-        unrounded.update(calibration=self.model.calibration)
+        unrounded.update(calibration=(calibration := self.model.calibration))
         check_rounded(
             runtime,
             [*self.axes.checked_on(), self.batches[0]],
@@ -55,7 +55,10 @@ class Quantised:
             lambda inputs: named_outputs(unrounded.predict(inputs), names),
         )
         batches = self.batches[:_TIMED_BATCHES]
-        before = _speed(partial(self.original.predict, precision="float32"), batches)
+        if calibration is not None and not decisions:
+            # Like the file, it then makes no pass for the detector's features.
+            unrounded.update(calibration=replace(calibration, policy=Policy(), sites=(), pixel_site=None))
+        before = _speed(unrounded.predict, batches)
         if (after := _speed(lambda inputs: runtime(inputs.tensors()), batches)) < before:
             warn("On this machine the int8 graph is slower than the model in float32.")
         float32, int8 = (
@@ -63,7 +66,9 @@ class Quantised:
             for each, speed in zip(self.measures, (before, after), strict=True)
         )
         promised = self.model.policy.describe(self.model.class_names, self.model.task.error_unit)
-        return Int8Report(float32, int8, self.measures[1].examples, promised)
+        if promised and not decisions:
+            note("The file has no outputs for the model's decisions. decisions (--decisions) adds them.")
+        return Int8Report(float32, int8, self.measures[1].examples, promised if decisions else [])
 
 
 def require_not_worse(before: Measures, after: Measures, has_classes: bool) -> None:
@@ -75,7 +80,8 @@ def require_not_worse(before: Measures, after: Measures, has_classes: bool) -> N
     if has_classes:
         old, new = (by_example([each], "correct") for each in (before, after))
         text = f"its accuracy is {new.mean():.1%}, down from {old.mean():.1%}"
-        changes = {text: (rise(-old, -new), _ACCURACY_TOLERANCE)} | changes
+        # The errors may not double either: losing a rare class costs under a point.
+        changes = {text: (rise(-old, -new), min(_ACCURACY_TOLERANCE, 1 - old.mean().item()))} | changes
     if not (losses := {text: found for text, (found, most) in changes.items() if found.mean > most}):
         return
     seen = f"on {len(new)} examples {', and '.join(losses)}."
@@ -86,7 +92,7 @@ def require_not_worse(before: Measures, after: Measures, has_classes: bool) -> N
 
 def _speed(run: Callable[[Inputs], object], batches: Sequence[Inputs]) -> float:
     """Inputs a second, after a call that warms up."""
-    run(batches[0].rows(slice(2)))
+    run(batches[0])
     count, started = 0, time.perf_counter()
     while (seconds := time.perf_counter() - started) < _TIMED_SECONDS or not count:
         for inputs in batches:

@@ -85,7 +85,7 @@ class Int8Runner(Runner):
         return self.graph is not None and any(node.op_type in _INTEGER_OPS for node in self.graph.graph)
 
     def _in_float32(self, inputs: Inputs, with_draws: bool = True) -> dict[str, Tensor]:
-        features, found = Features(self.features) if self.features else None, {}
+        features, found = Features(self.features) if self.features else None, dict[str, Tensor]()
         for plan in (_CENTRE, *(self.plans.values() if with_draws else ())):
             chunks = Runner.infer(self, inputs, plan, features if plan is _CENTRE else None)
             found |= {name: chunk[0] for name, chunk in zip(_draw_names(plan), chunks, strict=True)}

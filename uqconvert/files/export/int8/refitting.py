@@ -12,16 +12,18 @@ from uqconvert.calibration.temperature import DrawSettings
 from uqconvert.data.base import Data
 from uqconvert.data.tensors import only_input
 from uqconvert.decisions.guarantees import Guarantees, Unkept
+from uqconvert.decisions.policy import Policy
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.rewriting import first_weight
 from uqconvert.errors import UQError
 from uqconvert.files.export.axes import OpenAxes, open_where_they_differ
 from uqconvert.files.export.int8.comparing import IN_FLOAT32, Quantised, require_not_worse
-from uqconvert.messages import note
+from uqconvert.messages import note, warn
 from uqconvert.model.groups import columns_named
 from uqconvert.model.loop import each_batch, in_order, inferring, measures_of, some_of
 from uqconvert.model.mismatch import on_device
 from uqconvert.model.opening import Columns, learn_schema, require_labels
+from uqconvert.model.state import Calibration
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.model.windowing import in_windows
 from uqconvert.training.guard import unguarded
@@ -52,6 +54,7 @@ def quantise(model: UncertainModel, axes: OpenAxes, samples: int | None, given: 
     """Make the portable copy `model` run int8 graphs, and calibrate it again. It raises if that is clearly worse."""
     from uqconvert.files.export.int8.network import give_int8_runners
 
+    _require_train_again(model.calibration, given.train)
     guarantees, detection, draws, groups = _as_calibrated(model, samples, given)
     plain = uncalibrated(model)
     if not (runners := give_int8_runners(model, partial(plain.predict, axes.example, draws.samples))):
@@ -99,6 +102,7 @@ def quantise(model: UncertainModel, axes: OpenAxes, samples: int | None, given: 
                 measured=True,
                 tune=set_ranges,
             )
+        _require_features_read(original.policy, model.policy)
     except Unkept as error:
         raise UQError(
             f"Nothing was written, since the int8 graph cannot keep the model's promises on this data. {error.cause}",
@@ -116,17 +120,15 @@ def _as_calibrated(
     model: UncertainModel, samples: int | None, given: Validation
 ) -> tuple[Guarantees, Detection, DrawSettings, Any]:
     """What `model` was calibrated for, and its groups."""
-    settings = {"coverage": None, "false_alarm": None} | stored_settings(model.calibration, {})
+    settings: dict[str, Any] = {"coverage": None, "false_alarm": None}
+    settings |= stored_settings(model.calibration, {})
     settings.pop("precision", None)
     stored, groups = settings.pop("samples", None), settings.pop("groups", None)
     draws = DrawSettings(stored if samples is None else samples, settings.pop("mean_draws", None))
     detection = Detection(settings.pop("detector", "auto"), given.train)
     detection.check(settings["false_alarm"])
-    if settings["false_alarm"] is not None and given.train is None:
-        note(
-            f"The detector '{detection.detector}' learns again, from a part of val. "
-            "If it learnt from train (--train), pass that again."
-        )
+    if model.policy.detector is not None and model.policy.detector.name != detection.detector:
+        warn(f"The int8 graph has the detector '{detection.detector}', since 'knn' would hold examples.")
     names = model.class_names
     for kind in ("min_recall", "min_precision"):
         # By name, since a class may be called "0" without being the first.
@@ -135,6 +137,30 @@ def _as_calibrated(
         }
     guarantees = Guarantees(**settings, required=model.policy.working_parts())
     return guarantees, detection, draws, groups if given.groups is None else given.groups
+
+
+def _require_train_again(calibration: Calibration | None, train: Any) -> None:
+    if train is not None or calibration is None or calibration.policy.detector is None:
+        return
+    needs = "The int8 graph's detector must learn again, from the same data."
+    if calibration.had_train:
+        raise UQError(f"This model was calibrated with train. {needs}", "Pass train (--train) again.")
+    if calibration.had_train is None:
+        raise UQError(
+            f"This model's file does not say whether it was calibrated with train. {needs}",
+            "Pass train (--train) or, if it had none, calibrate it again first.",
+        )
+
+
+def _require_features_read(before: Policy, after: Policy) -> None:
+    """With too few examples to pool, `auto` falls back on the prediction alone."""
+    states = (each.detector.state if each.detector else {} for each in (before, after))
+    had, has = (any(key.endswith(("centres", "bank")) for key in state) for state in states)
+    if had and not has:
+        raise Unkept(
+            "Its detector would have too few examples to learn from, and would read only the prediction.",
+            "Give more val (--val), or train (--train), which needs no labels.",
+        )
 
 
 def _inputs_met(

@@ -49,9 +49,8 @@ class Weights:
 
     def stored(self, graph: ir.Graph, layer: Layer) -> tuple[ir.Value, np.ndarray, np.ndarray]:
         """The layer's weight in `graph`, and in this draw each output's scale and the shift of its bias."""
-        (integers, scale, error), mean = (
-            each[layer.weight, layer.axis] for each in (self.rounded, self.means)
-        )
+        integers, scale, error = self.rounded[layer.weight, layer.axis]
+        mean = self.means[layer.weight, layer.axis]
         if (name := f"{layer.weight.name}_int8_{layer.axis}") not in graph.initializers:
             laid_out = np.ascontiguousarray(integers if layer.node.op_type == "Conv" else integers.T)
             graph.register_initializer(ir.val(name, const_value=ir.tensor(laid_out, name=name)))
