@@ -100,9 +100,8 @@ class AudioData(IndexedData):
         if not examples:
             return None, None
         rows, y = [row for row in rows if row not in self._damaged], self._targets
-        return self.preprocessing.batch(examples), [y[row] for row in rows] if isinstance(
-            y, list
-        ) else None if y is None else y[rows]
+        targets = None if y is None else [y[row] for row in rows] if isinstance(y, list) else y[rows]
+        return self.preprocessing.batch(examples), targets
 
     def _length(self, row: int) -> float:
         try:
@@ -164,7 +163,7 @@ def open_recordings(data: Any, spec: DataSpec, split: str, labelled: bool = True
 
 
 def _target_columns(found: Listing, spec: DataSpec, ignored: Sequence[str]) -> tuple[str, ...]:
-    """No column at all where the recordings are unlabelled."""
+    """The columns that hold the targets, or none if the recordings are unlabelled."""
     assert found.table is not None
     table = found.table.without([each for each in (*ignored, *spec.id_columns) if each not in spec.target])
     others = [name for name in table.columns if not _BOOKKEEPING.fullmatch(plain(name))]

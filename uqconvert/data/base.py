@@ -57,7 +57,7 @@ class Pass:
     parts: int = 1
 
     def own(self, rows: int) -> slice:
-        """All of a batch that is too small to give every part batch statistics."""
+        """This process's rows of a batch. It takes them all where a part would have too few for batch statistics."""
         if rows < 2 * self.parts:
             return slice(None)
         return slice(rows * self.part // self.parts, rows * (self.part + 1) // self.parts)

@@ -57,7 +57,7 @@ def named_texts(
 
 
 def _as_written(texts: Texts, table: Table, columns: Sequence[str]) -> Texts:
-    """With the space around each text, which moves an answer's characters and changes what follows a prompt."""
+    """Put back the white space around each text. It moves an answer's characters, and changes what follows a prompt."""
     rows = zip(texts.items, zip(*map(table.values, columns), strict=True), strict=True)
     items = [
         tuple(cell if text and isinstance(cell, str) else text for text, cell in zip(*row, strict=True))

@@ -199,7 +199,7 @@ def holds_lists(table: Table, column: str) -> bool:
 def label_columns(
     table: Table, text: Sequence[str], target: Sequence[str], classes: Sequence[str], several: bool
 ) -> tuple[str, ...]:
-    """No column at all where the texts are unlabelled."""
+    """The columns that hold the labels, or none if the texts are unlabelled."""
     others = [name for name in table.columns if name not in text and not _BOOKKEEPING.fullmatch(plain(name))]
     if target:
         return tuple(target) if others else ()

@@ -113,23 +113,23 @@ class Task(ABC, Generic[P]):
         return None
 
     def for_user(self, prediction: P, names: Names) -> P:
-        """The prediction with its fields that are not tensors, and that an export has no use for."""
+        """Add the fields that are not tensors, such as `boxes`. An export skips this step."""
         return prediction
 
     def preprocessing(
         self, source: nn.Module, given: Any, tokenizer: Any, text: str | Sequence[str] = ()
     ) -> Preprocessing | None:
-        """Its own kind of preprocessing, from these arguments of `convert`. None leaves it to the usual kinds."""
+        """Make the preprocessing from these arguments of `convert`, before the network runs. None takes the usual one."""
         return None
 
     def for_preprocessing(
         self, net: nn.Module, preprocessing: Preprocessing | None
     ) -> tuple[Self, Preprocessing | None]:
-        """The last word on both, once the network has been surveyed."""
+        """Adjust the task and the preprocessing to each other, once the network has been surveyed and can be run."""
         return self, preprocessing
 
     def open(self, data: Any, spec: DataSpec, split: str) -> Data | None:
-        """Its own kind of data, with or without targets. None leaves it to the usual readers."""
+        """Open `data` with the task's own reader, with or without targets. None takes the usual readers."""
         return None
 
     @property
@@ -155,7 +155,7 @@ class Task(ABC, Generic[P]):
 
     @property
     def tunes_little(self) -> bool:
-        """Whether answers are right or wrong, and a few examples fit its calibration, so that most can test the rule."""
+        """Whether a small tuning split is enough, so that most validation examples can certify the error rate."""
         return self.has_one_class
 
     @property
@@ -215,7 +215,7 @@ class Task(ABC, Generic[P]):
         return replace(scores, sets=set_outcomes(missed, total, scores.uncertainty * torch.nan))
 
     def with_decisions(self, prediction: P, policy: Policy) -> P:
-        """For an answer in parts, such as segments, that get a decision each. `prediction` has those of its rows."""
+        """Add a decision for each part of an answer, such as a box or a segment. Those for whole inputs are filled in."""
         return prediction
 
     def checked(self, guarantees: Guarantees) -> Guarantees:
@@ -292,7 +292,7 @@ class Task(ABC, Generic[P]):
     def found_in(
         self, prediction: P, names: Names, batch: Any, examples: Sequence[Any]
     ) -> dict[str, list[Any]]:
-        """More columns, which point into the `examples` that `batch` was made of."""
+        """The columns that quote the `examples` which `batch` was made of, such as a text's entities."""
         return {}
 
     def subsample(self, draws: Iterable[Any], targets: Any) -> LabelledDraws:
@@ -318,7 +318,7 @@ class Task(ABC, Generic[P]):
     def with_scaling(
         self, preprocessing: Preprocessing | None, data: Data, network: Callable[[Tensor], Tensor]
     ) -> tuple[Self, Preprocessing | None]:
-        """For a model that learns from `data`. `network` is its raw point estimate."""
+        """Choose the scaling of a table's inputs and targets on `data`. `network` gives the raw point estimate."""
         return self, preprocessing
 
     def before_training(self, summary: TrainingSummary) -> Self:

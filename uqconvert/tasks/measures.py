@@ -40,10 +40,7 @@ class Measures(ABC):
         return None
 
     def uncertainties_by_example(self) -> dict[str, Tensor]:
-        _, index, counts = self.example.unique(return_inverse=True, return_counts=True)
-        return {
-            name: index.bincount(values.double()) / counts for name, values in self.uncertainties().items()
-        }
+        return {name: _mean_by_example(self.example, values) for name, values in self.uncertainties().items()}
 
     @property
     def examples(self) -> int:
@@ -143,8 +140,9 @@ def rise(before: Tensor, after: Tensor) -> Rise:
 
 def by_example(batches: Sequence[Measures], column: str) -> Tensor:
     """Each input's mean over its pixels or labels, since those are not independent."""
-    means = []
-    for measures in batches:
-        _, index, counts = measures.example.cpu().unique(return_inverse=True, return_counts=True)
-        means.append(index.bincount(getattr(measures, column).cpu().double()) / counts)
-    return torch.cat(means)
+    return torch.cat([_mean_by_example(each.example.cpu(), getattr(each, column).cpu()) for each in batches])
+
+
+def _mean_by_example(example: Tensor, values: Tensor) -> Tensor:
+    _, index, counts = example.unique(return_inverse=True, return_counts=True)
+    return index.bincount(values.double()) / counts

@@ -79,7 +79,7 @@ class PromptPreprocessing(TextPreprocessing):
 
     @property
     def read_columns(self) -> tuple[str, ...]:
-        """None at all where the data is to show which one holds the text."""
+        """The columns that fill the prompt. With none, the table's one column of text is taken."""
         return self.columns or (() if self.prompt is None else self._names)
 
     def examples_in(self, data: Any) -> list[EncodedText]:
@@ -147,7 +147,7 @@ class PromptPreprocessing(TextPreprocessing):
         return super().batch(examples) | start
 
     def example(self) -> dict[str, Tensor]:
-        """Short, and so without the template, since a conversion keeps the logits of all its positions."""
+        """Two short prompts without the template, since a conversion keeps the logits of every position."""
         bare = replace(self, prompt=None, chat=(), columns=(), max_length=MAX_TEXT_CHARACTERS)
         vars(bare)["backend"] = self.backend
         short, long = bare.encode(Texts.of_list(EXAMPLE_TEXTS))

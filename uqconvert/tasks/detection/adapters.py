@@ -40,7 +40,7 @@ class Detections(NamedTuple):
         """From those of single images, which have no batch axis."""
 
         def column(parts: Sequence[Tensor]) -> Tensor:
-            return torch.stack([F.pad(x, (0, 0) * (x.ndim - 1) + (0, places - len(x))) for x in parts])
+            return torch.cat([_filled(part[None], places) for part in parts])
 
         return cls(*map(column, zip(*images, strict=True)))
 

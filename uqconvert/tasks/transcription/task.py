@@ -116,9 +116,8 @@ class Transcription(DecodingTask):
     def for_preprocessing(
         self, net: nn.Module, preprocessing: Preprocessing | None
     ) -> tuple[Self, Preprocessing | None]:
-        return replace(
-            self, blank=preprocessing.blank if isinstance(preprocessing, CTCPreprocessing) else None
-        ), preprocessing
+        blank = preprocessing.blank if isinstance(preprocessing, CTCPreprocessing) else None
+        return replace(self, blank=blank), preprocessing
 
     def draws(self, network: Network, inputs: Inputs) -> Iterator[Heard]:
         known = inputs.preprocessing
