@@ -3,6 +3,7 @@
 import csv
 import random
 
+import huggingface_hub.constants
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -13,6 +14,15 @@ NAMES = ["anna", "paris", "##ville", "##s", "new", "york"]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", ".", ",", *GOOD, *BAD, *FILLER, *NAMES]
 SENTIMENTS = ("NEGATIVE", "POSITIVE")
 TAGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
+
+
+def read_offline(monkeypatch, cache):
+    """Models that are asked for by name come from the folder `cache`."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    # transformers 4 has its own copy of both settings.
+    monkeypatch.setattr(transformers.utils.hub, "TRANSFORMERS_CACHE", str(cache), raising=False)
+    monkeypatch.setattr(transformers.utils.hub, "_is_offline_mode", True, raising=False)
 
 
 def backend():

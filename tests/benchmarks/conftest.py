@@ -5,10 +5,10 @@ import re
 from contextlib import nullcontext, redirect_stdout
 from itertools import groupby
 
-import huggingface_hub.constants
 import pytest
 import timm
 import torch
+from text_models import read_offline
 
 from benchmarks.__main__ import main
 from benchmarks.cases import cifar10, imagenet
@@ -82,8 +82,7 @@ def command_here(*words, **variables):
 def benchmark(hub, tmp_path, monkeypatch, capsys, few_resamples):
     """Gives the tables that `python -m benchmarks WORDS` prints. All that it printed is in `.printed`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    read_offline(monkeypatch, hub)
     create = timm.create_model
     stands_in = (imagenet.RESNET18, imagenet.RESNET50, "vit_small_patch16_224")
     monkeypatch.setattr(

@@ -7,9 +7,8 @@ import timm
 import torch
 import transformers
 from commands import image_folders, run
-from huggingface_hub import constants
 from safetensors import safe_open
-from text_models import VOCABULARY, folder, network, reviews, write_csv
+from text_models import VOCABULARY, folder, network, read_offline, reviews, write_csv
 
 import uqconvert as uq
 from uqconvert.checkpoints.sources import load_source
@@ -92,8 +91,7 @@ def test_a_config_with_fewer_layers_than_its_weights_is_refused(tmp_path):
 @pytest.fixture
 def snapshots(tmp_path, monkeypatch):
     """The folders of the tag v1 and of main, in a cache that is read offline."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    read_offline(monkeypatch, tmp_path)
     (refs := tmp_path / "models--owner--name" / "refs").mkdir(parents=True)
     (refs / "v1").write_text(OLD)
     (refs / "main").write_text(NEW)
