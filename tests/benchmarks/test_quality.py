@@ -126,10 +126,10 @@ def test_ood(benchmark, data, sources, smaller, monkeypatch):
         monkeypatch.setattr(peers, "KNN", partial(peers.KNN, k=5))
     smaller("quality.ood", FALSE_ALARM=0.1)
     smaller("quality.ood.features", GRID=(MASK_SIZE[0] // 4, MASK_SIZE[1] // 4))
-    command = "ood", data, "--sources", sources, "--cases"
-    benchmark(*command, "ResNet-18 on PACS", "ResNet-50")
+    options = data, "--sources", sources, "--cases"
+    benchmark("ood", *options, "ResNet-18 on PACS", "ResNet-50")
     others = "DistilBERT", "CamVid", "BERT tagger", "MiniLM probe", "ResNet-20 and DINOv2-small"
-    caught, further, stored = benchmark(*command, *others, "--steps", "detectors")
+    caught, further, stored = benchmark("ood", *options, *others, "--steps", "detectors")
     assert (
         caught["ResNet-18 on PACS: textures"]["`auto`"].number > 90
         and "CamVid: unseen pixels" in caught.names
