@@ -172,6 +172,7 @@ def test_the_commands_take_the_name_and_leave_the_cache_as_it_is(tmp_path, capsy
     assert "Saved one.ensemble.safetensors" in succeeds(
         "ensemble", name, f"{name}@refs/pr/1", "--finetune", 0
     )
+    assert "already converted" in run(capsys, "compare", name, "--data", val, "--val", val)[2]
     assert uq.load("one.source.safetensors").policy.decides and not uq.load(name).policy.decides
     assert run(capsys, "calibrate", name, "--val", val, "-o", *cached)[0] == 2
     assert cached == {path: path.read_bytes() for path in cached}

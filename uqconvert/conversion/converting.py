@@ -101,10 +101,14 @@ def convert(
             if task not in (None, own := composition.parts[0].task.name):
                 raise UQError(f"The converted model is for {own}, not {task}.", "Leave the task out.")
             return _composed(composition.method or method, composition, example_input)
-        if len(sources) != 1 or isinstance(sources[0], UncertainModel):
+        if len(sources) != 1:
             raise UQError(
-                f"{method.name} converts one network that has not been converted.",
-                "Pass the source; or use ensemble, which joins several.",
+                f"{method.name} converts one network.", "Pass one; or use ensemble, which joins several."
+            )
+        if isinstance(sources[0], UncertainModel):
+            raise UQError(
+                "The model is already converted, and this needs a plain network.",
+                "Pass the checkpoint, the name or the module that it was made from.",
             )
         chosen = task_class(task or "classification")(**task_options)
         if chosen.has_words and num_classes is not None:
