@@ -10,7 +10,7 @@ import torch
 import yaml
 from commands import run
 from markdown_it import MarkdownIt
-from problems import Blobs
+from problems import Blobs, Readings
 from test_docs import blocks
 
 import uqconvert as uq
@@ -52,6 +52,46 @@ def test_it_has_the_promises_the_figures_and_the_limits(model):
     assert "Do not rely on the model on data like near" in card_of(model, (x, y.roll(1)), data="near")
     plain = card_of(BLOBS.source(), (x, y))
     assert "It makes none" in plain and "assurance" not in plain
+
+
+def test_only_promises_that_the_data_tests_are_said_to_hold():
+    model, (x, y) = calibrated(min_recall={AWKWARD[1]: 0.8}), BLOBS.data(1000, 1)
+    assert "Every promise held" in card_of(model, (x, y))
+    right = (p := model.predict(x)).accepted & (p.label == y)
+    for rows, doubt in (
+        (y != 1, "so that promise of recall was not tested"),
+        (
+            torch.cat([(right & (y == label)).nonzero()[:1, 0] for label in range(4)]),
+            "so few examples say little",
+        ),
+    ):
+        card = card_of(model, (x[rows], y[rows]))
+        assert doubt in card and "Not every promise is confirmed" in card and "Every promise held" not in card
+
+
+def test_it_says_what_a_promise_is_of_and_where_it_falls_short():
+    rare = Blobs((0.5, 0.484, 0.008, 0.008))
+    with pytest.warns(uq.UQWarning, match="share a threshold"):
+        model = uq.calibrate(rare.source(), rare.data(1200, 2), per_class=True, groups=list(range(1200)))
+    x, y = rare.data(400, 1)
+    far = torch.arange(400) < 20
+    result = uq.evaluate(
+        model, (x + 9 * far[:, None], y), groups="rows", by=["*far" if each else "near" for each in far]
+    )
+    card = model_card(model, [read_result(result)], "m")
+    assert "covered only as a group: 2, 3." in card and "a random example of a new group" in card
+    assert "fall short of a promise:** \\*far." in card
+    common = uq.calibrate(BLOBS.source(), BLOBS.data(1000, 0), per_class=True)
+    assert "as a group" not in card_of(common, (x, y))
+    readings = Readings()
+    model = uq.calibrate(readings.source(), readings.data(300, 0), max_error=0.5, tolerance=2)
+    assert "The tolerance is 2, which is how far off a value may be" in card_of(model, readings.data(50, 1))
+
+
+def test_it_says_if_an_earlier_release_left_examples_in_the_file(model, monkeypatch):
+    assert "single examples" not in card_of(model, BLOBS.data(50, 1))
+    monkeypatch.setitem(model.policy.detector.state, "knn.bank", torch.zeros(2, 2))
+    assert "may give single examples back" in model_card(model, [], "m")
 
 
 def test_users_text_stays_text_and_no_path_is_shown(model):
@@ -103,7 +143,11 @@ def test_the_commands_in_the_docs(published, monkeypatch, capsys):
     *arguments, _, results = shlex.split(evaluate)[1:]
     # As PowerShell redirects.
     Path(results).write_text(run(capsys, *arguments)[1], encoding="utf-16")
-    assert run(capsys, *shlex.split(card)[1:])[:2] == (0, "Saved README.md\n")
+    Path("README.md").write_text("# My project")
+    assert run(capsys, *shlex.split(card)[1:])[0] == 2 and Path("README.md").read_text() == "# My project"
+    Path("README.md").unlink()
+    for _ in ("new", "replaced"):
+        assert run(capsys, *shlex.split(card)[1:])[:2] == (0, "Saved README.md\n")
     assert "**Validation data:** English film reviews" in Path("README.md").read_text()
 
 

@@ -12,7 +12,7 @@ from uqconvert.cli import flags as shared
 from uqconvert.cli.loading import load_converted
 from uqconvert.errors import UQError, brief
 from uqconvert.evaluation.results import Evaluation
-from uqconvert.report.card import check_results, model_card
+from uqconvert.report.card import check_results, is_card, model_card
 
 # The confusion matrix of 5,000 classes takes less.
 _MAX_RESULT_BYTES = 2**27
@@ -47,9 +47,11 @@ def card(
         if output.suffix.lower() != ".md":
             raise UQError(f"The card {output} is Markdown.", "Give it a name that ends in .md.")
         check_writable(output)
+        _check_replaceable(output)
     read, model = list(map(_read, results)), load_converted(file, arch, "cpu")
     for path, result in zip(results, read, strict=True):
         check_results(model, result, str(path))
+    model.policy.warn_if_it_holds_examples()
     name = hub.stem if (hub := HubName.of(file)) else file.stem
     text = model_card(
         model, read, name, base_model=base_model, license=license, data_description=data_description
@@ -60,6 +62,17 @@ def card(
     with replacing(output) as temporary:
         temporary.write_text(text, encoding="utf-8")
     print(f"Saved {output}")
+
+
+def _check_replaceable(path: Path) -> None:
+    """A card is usually called README.md, and so is the page of the project that it is written in."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not is_card(file.read(100)):
+                raise UQError(
+                    f"{path} is not a card that uqconvert wrote, so it is not replaced.",
+                    "Choose another file with -o, or move this one away first.",
+                )
 
 
 def _read(path: Path) -> Evaluation:

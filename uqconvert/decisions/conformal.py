@@ -1,6 +1,7 @@
 """Split-conformal thresholds, and conformal risk control (Angelopoulos et al., 2022)."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,14 @@ class SetThresholds(NamedTuple):
 
     threshold: float
     by_class: tuple[float, ...] | None = None
+
+    def pooled(self, names: Sequence[Any] | None) -> str:
+        """The classes that have no threshold of their own, in words."""
+        if self.by_class is None:
+            return "all of them"
+        counts = Counter(self.by_class)
+        shared = (label for label, each in enumerate(self.by_class) if counts[each] > 1)
+        return listing((names[label] if names else label for label in shared), 30)
 
 
 def fit_sets(scores: Scores, asked: Guarantees, class_names: Sequence[Any] = ()) -> SetThresholds | None:

@@ -243,11 +243,17 @@ class Policy:
         if self.sets is not None:
             share, where = as_percent(asked.set_level), " in each class" * asked.per_class
             lines.append(f"On average, the sets hold at least {share} of the true answers{where}.")
+            if asked.per_class and (pooled := self.sets.pooled(names)):
+                lines.append(f"Some classes share a threshold, and are covered only as a group: {pooled}.")
         return lines
+
+    @property
+    def holds_examples_unasked(self) -> bool:
+        return self.detector is not None and holds_examples_unasked(self.detector.name, self.detector.state)
 
     def warn_if_it_holds_examples(self) -> None:
         """For a policy from a file of format 2, which is about to be written again. Only a new fit can mend it."""
-        if self.detector is not None and holds_examples_unasked(self.detector.name, self.detector.state):
+        if self.holds_examples_unasked:
             warn(
                 "An earlier release fitted this model's detector, and it may give single examples back. "
                 "Calibrate the model again before you share it."

@@ -11,21 +11,23 @@ from uqconvert.decisions.detectors.registry import detector_named
 from uqconvert.decisions.results import as_percent
 from uqconvert.errors import UQError, printable
 from uqconvert.evaluation.results import Evaluation
+from uqconvert.messages import listing
 from uqconvert.model.groups import FOLDER, IDS, ROWS
 from uqconvert.model.identity import identity_of
+from uqconvert.model.outputs import OutputsModel
 from uqconvert.model.uncertain import UncertainModel
-from uqconvert.report.findings import findings_of, headline_of
+from uqconvert.report.findings import broken_promises, findings_of, headline_of
 from uqconvert.report.tables import scores_table, verdict_of
 
 # What starts markup, HTML, a formula or a link of its own in the middle of a line.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&#$~@]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_GROUPS = {
+_LIBRARY = "uqconvert"
+_UNGROUPED = {
     None: "Exact copies of an input counted once.",
     ROWS: "Every example was taken to be independent.",
-    FOLDER: "The examples of one folder counted once.",
-    IDS: "Examples that belong together counted once.",
 }
+_GROUPS = {FOLDER: "in one folder", IDS: "with the same id"}
 
 
 def model_card(
@@ -41,7 +43,7 @@ def model_card(
     if base_model is not None and not _REPOSITORY.fullmatch(base_model := base_model.removeprefix("hf-hub:")):
         raise UQError(f"{base_model} is not the name of a hub repository.", "Give --base-model OWNER/NAME.")
     facts = {
-        "library_name": "uqconvert",
+        "library_name": _LIBRARY,
         "license": license,
         "base_model": base_model,
         "tags": ["uncertainty", "uqconvert", model.task.name, model.plan.method],
@@ -58,6 +60,11 @@ def model_card(
         _bullets(_limits(model, results, data_description)),
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def is_card(start: bytes) -> bool:
+    """Whether a file that begins so was written by `model_card`."""
+    return start.split()[:3] == [b"---", b"library_name:", _LIBRARY.encode()]
 
 
 def check_results(model: UncertainModel, result: Evaluation, name: str) -> None:
@@ -110,12 +117,22 @@ def _source(model: UncertainModel, base_model: str | None) -> Iterator[str]:
 def _promises(model: UncertainModel) -> Iterator[str]:
     yield "## Promises"
     if lines := model.policy.describe(model.class_names, model.task.error_unit):
-        if (tolerance := model.policy.guarantees.tolerance) is not None:
-            lines.append(f"An answer is wrong if its error is above the tolerance of {tolerance}.")
         yield "On data like the validation data:"
         yield _bullets(list(map(_text, lines)))
+        if terms := " ".join(_terms(model.task, model.policy.guarantees.tolerance)):
+            yield _text(terms)
     else:
         yield "It makes none: it has no rule to accept or defer, no flag for unfamiliar inputs, and no prediction sets."
+
+
+def _terms(task: Any, tolerance: Any) -> Iterator[str]:
+    """What counts as wrong, where that is a setting."""
+    if task.has_boxes:
+        yield f"A box is right if it is the surest of its class to overlap an object by an IoU of {task.min_iou:g}."
+    if task.has_words:
+        yield f"The judge '{task.judge}' scores each answer against its nearest reference."
+    if tolerance is not None and task.tolerance_means:
+        yield f"The tolerance is {tolerance}, which is {task.tolerance_means}."
 
 
 def _data(model: UncertainModel, description: str | None) -> Iterator[str]:
@@ -125,7 +142,14 @@ def _data(model: UncertainModel, description: str | None) -> Iterator[str]:
     if description:
         yield f"**Validation data:** {_text(description)}"
     if calibration is not None and (count := len(model.policy.reference.get("confidence", ()))):
-        groups = _GROUPS.get(calibration.groups) or f"Rows with one {_text(calibration.groups)} counted once."
+        which = (
+            _GROUPS.get(calibration.groups or "")
+            or f"with one value in the column '{_text(calibration.groups)}'"
+        )
+        groups = _UNGROUPED.get(calibration.groups) or (
+            f"Examples {which} counted once, so the promises are for a random example of a new group. "
+            "A large group weighs no more in them than a small one."
+        )
         yield f"The thresholds were set on at least {count:,} validation examples that tuned nothing else. {groups}"
 
 
@@ -172,6 +196,8 @@ def _limits(model: UncertainModel, results: Sequence[Evaluation], description: s
                 "Do not rely on the model" if headline.tone == "bad" else "Not every promise is confirmed"
             )
             yield f"**{outcome} on data like {_title(result)}.** Its results say why."
+        if short := [name for name, each in (result.by or {}).items() if broken_promises(each)]:
+            yield f"**Some subgroups of {_title(result)} fall short of a promise:** {_text(listing(short, 30))}."
     if not policy.decides:
         yield "The figures describe the test data alone. `uqconvert calibrate` gives promises for your own data."
     else:
@@ -179,7 +205,10 @@ def _limits(model: UncertainModel, results: Sequence[Evaluation], description: s
             "The promises hold only for inputs that are drawn as the validation data was. "
             "Test yours with `uqconvert drift`, and calibrate on a random sample of them if they differ."
         )
-        yield "They are rates over many inputs. They say nothing of one input, or of a subgroup that they do not name."
+        yield (
+            "They are rates over many inputs. They say nothing of one input, of a subgroup that they do not name, "
+            "or of a kind of input that the validation data lacked."
+        )
         precision = model.precision_of(model.request())
         yield f"They hold in {precision} with the default draws and seed, and end when the weights change."
         if not description:
@@ -191,10 +220,14 @@ def _limits(model: UncertainModel, results: Sequence[Evaluation], description: s
         yield "No share of unfamiliar inputs is promised to be caught" + (
             ". Other kinds than those tested may pass." if tested else ", and none were tested."
         )
+        if isinstance(model, OutputsModel):
+            yield "The flag sees only another model's outputs, so it misses unfamiliar inputs that get a sure answer."
     if not model.has_epistemic:
         yield "The model has one draw, so it gives no epistemic uncertainty."
     if model.fitted.data_free:
         yield "It was fine-tuned on synthesised inputs, and on no real data."
     if policy.detector is not None and detector_named(policy.detector.name).keeps_examples:
         yield "**The file holds the features of single examples,** which its detector compares inputs with."
+    if policy.holds_examples_unasked:
+        yield "**The file may give single examples back,** since an earlier release fitted its detector."
     yield "The source's own limits and licence apply too."

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from uqconvert.decisions.guarantees import EVERY
 from uqconvert.decisions.results import (
     AcceptanceScores,
     Audit,
@@ -25,7 +26,9 @@ _OUTCOMES = {
     "broken": "was broken",
 }
 _MOST_CAUGHT, _FEW_CAUGHT = 0.8, 0.5
-_ERRORS = "errors among the accepted"
+_ERRORS, _ERROR_RATE = "errors among the accepted", "the error rate"
+# A promise that held says little if its interval allows this many times the failures.
+_TIMES_THE_PROMISE = 3
 
 
 class Finding(NamedTuple):
@@ -194,9 +197,7 @@ def _of_sets(scores: SetScores) -> Iterator[Finding]:
 
 def _promises(found: Audit) -> dict[str, Verdict]:
     named = {
-        "the error rate": found.acceptance.promise
-        if found.acceptance and found.acceptance.accepted
-        else None,
+        _ERROR_RATE: found.acceptance.promise if found.acceptance and found.acceptance.accepted else None,
         **{name: promise for name, _, promise in _class_limits(found.acceptance)},
         **box_promises(found.boxes),
         "false alarms": found.flag.promise if found.flag else None,
@@ -204,6 +205,33 @@ def _promises(found: Audit) -> dict[str, Verdict]:
         "coverage of each class": found.sets.class_promise if found.sets else None,
     }
     return {name: promise for name, promise in named.items() if promise is not None}
+
+
+def broken_promises(found: Audit) -> list[str]:
+    return [name for name, promise in _promises(found).items() if promise.status == "broken"]
+
+
+def _barely_tested(result: Evaluation) -> Iterator[str]:
+    limits = _class_limits(result.decisions.acceptance)
+    shares = {_ERROR_RATE: _ERRORS} | {name: share for name, share, _ in limits}
+    for name, promise in _promises(result.decisions).items():
+        if ends := result.intervals.get(share := shares.get(name, name)):
+            worst = ends[1] if share in (_ERRORS, "false alarms") else 1 - ends[0]
+            if worst > _TIMES_THE_PROMISE * promise.at_most:
+                yield name
+
+
+def _untested(found: Audit) -> list[str]:
+    """The classes whose recall is promised, and of which the data has no example."""
+    recalls = {
+        **(found.acceptance.min_recall if found.acceptance else {}),
+        **{name: each.promise for name, each in (found.boxes.recall if found.boxes else {}).items()},
+    }
+    return [
+        "any object" if name == EVERY else name
+        for name, promise in recalls.items()
+        if promise is not None and math.isnan(promise.measured)
+    ]
 
 
 def headline_of(result: Result) -> Headline | None:
@@ -226,9 +254,15 @@ def headline_of(result: Result) -> Headline | None:
         advice = "It is probably unlike the validation data. Calibrate on labelled data like it before relying on the model."
         return Headline(f"{opening}The promise on {broken} was broken on this data. {advice}", "bad")
     idle = scores is not None and not scores.accepted
+    doubts = []
     if unclear:
-        text = f"{opening}There are too few examples to confirm the promise on {unclear}."
-        return Headline(text, "bad" if idle else "neutral")
+        doubts.append(f"There are too few examples to confirm the promise on {unclear}.")
+    elif barely := " and on ".join(_barely_tested(result)):
+        doubts.append(f"No promise was broken, but so few examples say little about the promise on {barely}.")
+    if absent := " or ".join(_untested(result.decisions)):
+        doubts.append(f"The data has no example of {absent}, so that promise of recall was not tested.")
+    if doubts:
+        return Headline(opening + " ".join(doubts), "bad" if idle else "neutral")
     return Headline(
         f"{opening}{'Every promise held on this data.' * bool(promises)}", "bad" if idle else "good"
     )
