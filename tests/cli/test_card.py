@@ -62,7 +62,7 @@ def test_only_promises_that_the_data_tests_are_said_to_hold():
         (y != 1, "so that promise of recall was not tested"),
         (
             torch.cat([(right & (y == label)).nonzero()[:1, 0] for label in range(4)]),
-            "so few examples say little",
+            "so few examples or groups say little",
         ),
     ):
         card = card_of(model, (x[rows], y[rows]))

@@ -45,10 +45,20 @@ class Learner(Requester[S_co]):
         else:
             inputs, criterion = self.with_objective(inputs, y), mean_loss
         with explaining(self, inputs), self.sampler.serving(request), self._statistics_for(inputs):
-            return (
+            loss = (
                 self.sampler.loss(inputs, criterion)
                 if request.noise
                 else criterion(self.sampler.centre(inputs))
+            )
+        if loss.requires_grad:
+            self._note_training()
+        return loss
+
+    def _note_training(self) -> None:
+        """A new head has now learnt, and the model may have seen real data."""
+        if (fit := self.fitted).untrained_head or fit.data_free:
+            self.update(
+                fit=replace(fit, untrained_head=False, data_free=False if fit.data_free else fit.data_free)
             )
 
     def with_objective(self, inputs: Inputs, targets: Any) -> Inputs:

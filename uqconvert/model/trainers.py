@@ -99,12 +99,6 @@ class Trainable(Predictor[Any]):
         call, given = super().forward, kwargs if labels is None else kwargs | {_LABELS: labels}
         return self._validating(lambda: call(*args, **given))
 
-    def loss(self, x: Any, y: Any, **settings: Any) -> Tensor:
-        loss = super().loss(x, y, **settings)
-        if loss.requires_grad:
-            self._note_training()
-        return loss
-
     def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
         raise UQError(
             "A converted model cannot use gradient checkpointing, which would rerun a layer outside its draw.",
@@ -175,13 +169,6 @@ class Trainable(Predictor[Any]):
         self.is_attached = True
         if self.fitted.untrained_head or self.fitted.data_free:
             optimizer.register_step_post_hook(lambda *_: self._note_training())
-
-    def _note_training(self) -> None:
-        """A new head has now learnt, and the model may have seen real data."""
-        if (fit := self.fitted).untrained_head or fit.data_free:
-            self.update(
-                fit=replace(fit, untrained_head=False, data_free=False if fit.data_free else fit.data_free)
-            )
 
     def _counters(self) -> list[str]:
         return [name for name in _COUNTERS if name in vars(self.sampler) and self.sampler.members > 1]

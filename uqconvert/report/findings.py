@@ -258,7 +258,9 @@ def headline_of(result: Result) -> Headline | None:
     if unclear:
         doubts.append(f"There are too few examples to confirm the promise on {unclear}.")
     elif barely := " and on ".join(_barely_tested(result)):
-        doubts.append(f"No promise was broken, but so few examples say little about the promise on {barely}.")
+        doubts.append(
+            f"No promise was broken, but so few examples or groups say little about the promise on {barely}."
+        )
     if absent := " or ".join(_untested(result.decisions)):
         doubts.append(f"The data has no example of {absent}, so that promise of recall was not tested.")
     if doubts:
