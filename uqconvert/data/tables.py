@@ -232,11 +232,6 @@ def read_parts(
         yield replace(part, earlier=earlier)
 
 
-def frame_table(frame: Any) -> Table:
-    """A table in memory, or one row of a DataFrame."""
-    return read_table(frame)
-
-
 def read_grid(path: Path) -> Table:
     """Every row and column that is not blank. In CSV and Excel, no header is chosen yet."""
     (grid,) = _grids(path, None)

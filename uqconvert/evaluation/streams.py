@@ -22,6 +22,7 @@ from uqconvert.data.tables import Table, is_table, joined, read_grid, read_parts
 from uqconvert.data.text_data import TextData
 from uqconvert.data.text_sources import Texts, holds_table, text_parts
 from uqconvert.data.text_tables import label_columns, read_text_parts, read_text_table, text_columns
+from uqconvert.evaluation.evaluating import name_of_data
 from uqconvert.messages import listing, note
 from uqconvert.model.opening import Columns, open_for, open_inputs, require_labels, target_columns
 from uqconvert.model.uncertain import UncertainModel
@@ -139,16 +140,12 @@ def stream_labelled(model: UncertainModel, data: Any, target: Columns) -> Data:
         return Streamed(model, _labelled_parts(model, data, target))
     expected = (*getattr(known, "columns", ()), *target) if _knows_columns(model) else target
     table = read_text_table(data, expected).without(["split"]) if reads_text else read_table(data, expected)
-    whole = _Part(table.positions.tolist(), _labelled(model, table, target), _file(data))
+    whole = _Part(table.positions.tolist(), _labelled(model, table, target), name_of_data(data))
     return Streamed(model, partial(iter, [whole]))
 
 
 def _labelled(model: UncertainModel, data: Any, target: Columns, split: str = "train") -> Data:
     return require_labels(open_for(model, data, split, target, "the data"), _PURPOSE)
-
-
-def _file(data: Any) -> str | None:
-    return str(data) if isinstance(data, str | PathLike) else None
 
 
 def _opens_its_own(model: UncertainModel) -> bool:
@@ -197,7 +194,7 @@ def _input_parts(model: UncertainModel, sources: Sequence[Any]) -> Iterator[_Par
             assert isinstance(known, TablePreprocessing)
             parts = ((positions, open_inputs(model, rows)) for positions, rows in known.parts(source))
         for positions, data in parts:
-            yield _Part([start + at for at in positions], data, _file(source), start)
+            yield _Part([start + at for at in positions], data, name_of_data(source), start)
         start += positions[-1] + 1
 
 
@@ -258,7 +255,7 @@ def _labelled_parts(model: UncertainModel, data: Any, target: Sequence[str]) -> 
         for part in whole or read():
             if len(part := part.rows([split in labelled for split in _splits(part)])):
                 opened = _labelled(model, joined([part.only((*inputs, *labels)), *examples]), labels)
-                yield _Part(part.positions.tolist(), opened.take(range(len(part))), _file(data))
+                yield _Part(part.positions.tolist(), opened.take(range(len(part))), name_of_data(data))
 
     return parts
 
