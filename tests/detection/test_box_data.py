@@ -206,6 +206,18 @@ def test_images_in_subfolders_are_all_read_and_form_groups(tmp_path):
     assert [opened(voc, split).size for split in ("val", "train")] == [2, 4]
 
 
+def test_ids_are_in_the_order_of_the_file_of_labels(tmp_path):
+    content = json.loads((file := write_coco(tmp_path, PAIRS) / LABELS["coco"]).read_text())
+    content["images"] = [content["images"][at] for at in (2, 0, 5, 1, 3, 4)]
+    file.write_text(json.dumps(content))
+    data, ids = opened(file), [each["file_name"] for each in content["images"]]
+    found = groups_of(data, ids, "by")
+    assert [str(tmp_path / "images" / name) for name in found.names[found.ids]] == [
+        *map(data.name_of, range(6))
+    ]
+    assert groups_of(data.take([4, 1, 0]), ["a", "b", "b"]).ids.tolist() == [0, 1, 1]
+
+
 def test_yolo_as_cvat_and_roboflow_write_it(tmp_path):
     edit(write_yolo(tmp_path, PAIRS) / "data.yaml", "images/val", "val.txt")
     (tmp_path / "val.txt").write_text("".join(f"data/images/val/{at:03}.png\n" for at in range(6)))

@@ -151,6 +151,10 @@ class Data(ABC):
         """The example as its preprocessing holds it, if a task can point into that, as into a text."""
         return None
 
+    def listed_at(self) -> Sequence[int] | slice:
+        """An index that takes a list with an item for each example from the order of the user's file to this data's."""
+        return slice(None)
+
     def column(self, name: str) -> list[str] | None:
         """Each example's cell in one of the `id_columns`, if the data came from a table that has it."""
         return None

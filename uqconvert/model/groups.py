@@ -72,6 +72,7 @@ def groups_of(data: Data, given: Any, keyword: str = "groups") -> Groups | None:
         is_indexed = isinstance(data, IndexedData)
         positions = np.arange(data.size or 0) if is_indexed else np.sort(positions_and_hashes(data)[0])
         ids = _checked(_named(data, given, keyword) if isinstance(given, str) else given, positions, keyword)
+        ids = ids if isinstance(given, str) else ids[data.listed_at()]
     names, numbers = np.unique(ids, return_inverse=True)
     return None if len(names) == len(ids) and keyword == "groups" else Groups(positions, numbers, names)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from PIL import Image
@@ -36,7 +36,10 @@ _TARGET = 'Give each image a dict with "boxes" (x0, y0, x1, y1 in its pixels) an
 
 
 class BoxData(IndexedData):
-    """`paths` are the images' files, if they have any. With `background_first`, no object can have the class 0."""
+    """`paths` are the images' files, if they have any. With `background_first`, no object can have the class 0.
+
+    `listed` has each image's place in the file of labels, if that has another order.
+    """
 
     def __init__(
         self,
@@ -45,11 +48,13 @@ class BoxData(IndexedData):
         spec: DataSpec,
         paths: Sequence[Path] = (),
         background_first: bool = False,
+        listed: Sequence[int] = (),
     ) -> None:
         super().__init__(spec, count > 0 and source(0)[1] is not None, count)
         assert isinstance(spec.preprocessing, DetectionPreprocessing)
         self._source, self._paths, self._prepare, self._name = source, paths, spec.preprocessing, spec.name
         self._reported: set[int] = set()
+        self._listed = listed
         self._background_first, self._device = background_first, spec.device
 
     def how_to_label(self) -> str:
@@ -57,6 +62,14 @@ class BoxData(IndexedData):
 
     def name_of(self, position: int) -> str | None:
         return str(self._paths[int(self._rows[position])]) if self._paths else None
+
+    def listed_at(self) -> Sequence[int] | slice:
+        return self._listed or slice(None)
+
+    def take(self, indices: Sequence[int] | Tensor) -> Self:
+        subset = super().take(indices)
+        subset._listed = ()
+        return subset
 
     def image_at(self, position: int) -> Any:
         return self._source(int(self._rows[position]))[0]
@@ -222,10 +235,12 @@ def _open_path(path: Path, spec: DataSpec, split: str, background_first: bool) -
     if found is None:
         return _of_files(_images_at(path), spec)
     # Each format lists its images in its own order, which must not change the split.
-    found = found._replace(images=sorted(found.images, key=lambda each: (each.image.name, each.image)))
+    keys = [(each.image.name, each.image) for each in found.images]
+    listed = sorted(range(len(keys)), key=keys.__getitem__)
+    found = found._replace(images=[found.images[at] for at in listed])
     truths, names = true_boxes(found, spec, background_first)
     paths, spec = [each.image for each in found.images], replace(spec, class_names=names)
-    return BoxData(lambda row: (paths[row], truths[row]), len(paths), spec, paths, background_first)
+    return BoxData(lambda row: (paths[row], truths[row]), len(paths), spec, paths, background_first, listed)
 
 
 def _annotations(path: Path, split: str) -> Annotations | None:
