@@ -25,7 +25,7 @@ from uqconvert.decisions.scores import Scores
 from uqconvert.hardware import resolve_device
 from uqconvert.messages import warn
 from uqconvert.model.deciding import Output
-from uqconvert.model.groups import ROWS, as_recorded, columns_named
+from uqconvert.model.groups import ROWS, as_recorded, columns_named, without_groups_of
 from uqconvert.model.loop import Replay, each_batch, in_order, measures_of
 from uqconvert.model.opening import Columns, learn_schema, require_labels
 from uqconvert.model.outputs import OutputsModel
@@ -152,7 +152,7 @@ def fit_decisions(
         guarantees = _guarantees_for(model, data, guarantees, detection)
         if data.labelled:
             model.update(task=model.state.task.judging_by(guarantees.tolerance))
-        detection = detection.opened(model)
+        detection = detection.opened(model, columns_named(groups))
         model.require_fitted()
         draws.check(model)
         if before is not None and request is not None and data.labelled:
@@ -162,13 +162,15 @@ def fit_decisions(
         if groups is None and isinstance(model, OutputsModel) and has_equal_inputs_with_other_labels(data):
             # Different inputs can have the same outputs, as under a decision tree.
             groups = ROWS
-        given = data
+        given = data = without_groups_of(detection.train, data, groups)
         data = independent_examples(data, groups, seen_by(model, uses, detector=detection.train), guarantees)
         data = data if guarantees.tolerance is None else with_every_target(data)
         tuning, rest = split(data, guarantees)
         if data.labelled:
             (tune or model.method.tune)(model, tuning)
-        sites = ((), None) if rest is None or guarantees.false_alarm is None else detection.sites(model)
+        sites = (
+            ((), None) if rest is None or guarantees.false_alarm is None else detection.sites(model, tuning)
+        )
         request = certify_draws(model, tuning, draws)
         outputs = Replay(
             model, tuning, request, always_made(sites[0], request), sites[1], "Tuning" * progress

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from uqconvert.calibration.padding import without_padding
+from uqconvert.data.base import Data
 from uqconvert.data.tensors import NotFinite
 from uqconvert.decisions.detectors.base import Detector, budget_for
 from uqconvert.decisions.detectors.pooling import FEWEST_POOLED
@@ -55,24 +57,26 @@ class Detection(NamedTuple):
                 "Leave out one or the other.",
             )
 
-    def opened(self, model: Predictor[Sampler]) -> "Detection":
-        """With its data opened. The folders of `train` need not be the model's classes."""
+    def opened(self, model: Predictor[Sampler], ids: tuple[str, ...] = ()) -> "Detection":
+        """With its data opened. The folders of `train` need not be the model's classes, and it may have the columns `ids`."""
         try:
-            train = None if self.train is None else open_for(model, self.train)
+            train = None if self.train is None else open_for(model, self.train, ids=ids)
         except NotFinite:
             raise
         except UQError as error:
-            train = open_unlabelled(model, self.train)
+            train = open_unlabelled(model, self.train, ids=ids)
             note(f"The detector learns without labels. {error.cause}")
         outliers = None if self.outliers is None else open_unlabelled(model, self.outliers, "outliers")
         return Detection(self.detector, train, outliers)
 
-    def sites(self, model: Predictor[Sampler]) -> "Sites":
-        """The features that its fit reads. Outliers may choose any detector, so they need all."""
+    def sites(self, model: Predictor[Sampler], data: Data | None = None) -> "Sites":
+        """The features that its fit reads. Outliers may choose any detector, so they need all. `data` shows the padding."""
         detector = detector_named(self.detector)
-        if self.outliers is not None:
-            return feature_sites(model)
-        return _read_by(detector, *feature_sites(model)) if detector.reads([HEAD]) else ((), None)
+        if self.outliers is None and not detector.reads([HEAD]):
+            return (), None
+        sites, pixel_site = feature_sites(model)
+        sites = sites if data is None else without_padding(model, sites, data)
+        return _read_by(detector, sites, pixel_site) if self.outliers is None else (sites, pixel_site)
 
 
 Sites = tuple[tuple[FeatureSite, ...], FeatureSite | None]

@@ -112,7 +112,8 @@ class Output:
 def features_for(
     inputs: Inputs, sites: Sequence[FeatureSite], pixel_site: FeatureSite | None, exporting: bool = False
 ) -> Features | None:
-    mask = inputs.kwargs.get("attention_mask")
+    padding = next((site.padding for site in sites if site.padding is not None), None)
+    mask = inputs.kwargs.get("attention_mask") if padding is None else padding.mask(inputs)
     # A text that comes alone has no padding. An export cannot look, and an accelerator would be waited for.
     if sites and not exporting and isinstance(mask, Tensor) and mask.is_cpu and mask.all():
         mask = None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from uqconvert.data.audio_data import AudioData, holds_audio, open_recordings
 from uqconvert.data.base import Data, DataSpec
+from uqconvert.data.files import open_table
 from uqconvert.data.graphs import open_graphs
 from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import find_images, is_array_name
@@ -24,6 +25,7 @@ from uqconvert.data.preprocessing import (
 )
 from uqconvert.data.preprocessing.text import IDS
 from uqconvert.data.sources import open_data
+from uqconvert.data.tables import read_table
 from uqconvert.data.text_data import TextData, holds_text
 from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.sampler import Sampler
@@ -108,7 +110,7 @@ def target_columns(model: Predictor[Sampler], target: Columns) -> tuple[str, ...
     return names or getattr(model.preprocessing, "targets", ()) or model.schema.target
 
 
-def open_unlabelled(model: Predictor[Sampler], data: Any, name: str = "") -> Data:
+def open_unlabelled(model: Predictor[Sampler], data: Any, name: str = "", ids: tuple[str, ...] = ()) -> Data:
     """For unfamiliar inputs, whose folders name no class of the model's, and whose tables need no target."""
     if _are_outputs(model, data):
         return open_outputs(
@@ -123,6 +125,9 @@ def open_unlabelled(model: Predictor[Sampler], data: Any, name: str = "") -> Dat
     if isinstance(table := model.preprocessing, TablePreprocessing) and (
         (isinstance(data, str | PathLike) and not is_array_name(str(data))) or hasattr(data, "columns")
     ):
+        if ids:
+            spec = DataSpec(model.task.reader, replace(table, targets=()), model.class_names, id_columns=ids)
+            return open_table(read_table(data, table.columns), spec)
         data = table(data)
     if isinstance(data, str | PathLike) and Path(data).is_dir():
         images = Path(data) / "images"

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from uqconvert.decisions.detectors.base import TOKEN_SHARE
 from uqconvert.decisions.scores import HEAD, INPUT, LATE, STAGE
+from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.graph.regions import blocks
 from uqconvert.engine.graph.rewriting import is_within
 from uqconvert.engine.graph.survey import Site, Survey
@@ -20,12 +21,32 @@ GIVEN_VALUES = "given_values"
 
 
 @dataclass(frozen=True)
+class Padding:
+    """A position on `axis` is padding where an argument, given by its `place` or its `name`, holds only `value`."""
+
+    place: int | None
+    name: str | None
+    axis: int
+    value: int
+
+    def mask(self, inputs: Inputs) -> Tensor | None:
+        """[batch, positions], and false for padding. An input that has no padding may come without its mask."""
+        by_place = self.place is not None and self.place < len(inputs.args)
+        values = inputs.args[self.place or 0] if by_place else inputs.kwargs.get(self.name or "")
+        if values is None:
+            return None
+        kept = values != self.value
+        return kept if kept.ndim == 2 else kept.any(3 - self.axis)
+
+
+@dataclass(frozen=True)
 class FeatureSite:
     """What enters the layer at `path` in its first call, and how to pool it. Two sites may share a path.
 
     A row holds each channel's mean over positions and, with `with_std`, its standard deviation too.
     Where that would be too wide, the statistics of each `group` neighbouring channels are averaged.
-    The site named `token-share` gives one over the number of tokens instead.
+    The site named `token-share` gives one over the number of tokens instead. Without `padding`, the mask is
+    the network's `attention_mask`, if it has one.
     """
 
     name: str
@@ -34,6 +55,7 @@ class FeatureSite:
     batch_axis: int = 0
     with_std: bool = False
     group: int = 1
+    padding: Padding | None = None
 
     def pooled(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, width] in float32. `mask` is [batch, tokens], and zero where a token is padding."""
