@@ -15,12 +15,13 @@ from uqconvert.data.base import Data
 from uqconvert.engine.graph.plan import Edit, Plan, Skip
 from uqconvert.engine.graph.regions import Region
 from uqconvert.engine.graph.rewriting import Wrapper, join, module_at, replace_module, tensor_at
-from uqconvert.engine.graph.survey import Site, Survey
+from uqconvert.engine.graph.survey import Site, Survey, survey
 from uqconvert.engine.noise import Draw, NoiseLayer, Variation
 from uqconvert.engine.sampler import NetworkSampler, Sampler
 from uqconvert.errors import MAX_MEMBERS
 from uqconvert.methods.base import Method, Setup, usable
 from uqconvert.methods.shared.members import mean_of, stacked, with_own_rate
+from uqconvert.methods.shared.posterior.last_layer import head_link
 from uqconvert.methods.shared.posterior.stored import scaled_levels
 from uqconvert.methods.shared.rank_one import widths
 from uqconvert.model.loop import inputs_of, some_of
@@ -205,20 +206,31 @@ def _in_time(batches: Iterable[T], run: Run) -> Iterator[T]:
 
 
 def _start_from_probe(model: Predictor[Sampler], run: Run) -> bool:
-    """Move a classifier's new heads to the linear probe. Returns whether there is such a probe."""
+    """Move new heads to the linear probe. Returns whether there is such a probe."""
     if not (model.fitted.untrained_head and _heads(model) and model.task.has_likelihood):
         return False
-    if not classifies_whole_inputs(model) or (feature := head_feature(model)) is None:
+    classifies = classifies_whole_inputs(model)
+    if not (classifies or _head_gives_values(model)) or (feature := head_feature(model)) is None:
         return False
     batches = inputs_of(
         model, some_of(run.data, EXAMPLES_FOR_PROBE), "Reading the features" * run.show_progress
     )
     x, y = read_feature(model, feature, _in_time(batches, run), run.precision)
-    weight, bias, gain = probe_with_gain(x, y, model.task.outputs, model.task.likelihood, _PROBE_GAINS)
+    gains = _PROBE_GAINS if classifies else ()
+    weight, bias, gain = probe_with_gain(x, y, model.task.outputs, model.task.likelihood, gains)
     set_head(model, gain * weight, gain * bias)
     # The members start without the gain, since a head that is sure of the training data leaves them little to learn.
     _heads(model)[0].move_to(weight, bias)
     return True
+
+
+def _head_gives_values(model: Predictor[Sampler]) -> bool:
+    """Whether the head's outputs are themselves a regression's, with one value for each input and target."""
+    net = model.sampler.source_net()
+    if net is None or model.task.has_classes or model.task.wider_head is not None:
+        return False
+    found = survey(net, model.probe_inputs())
+    return found.output.ndim <= 2 and head_link(found) == "direct"
 
 
 def _fault(site: Site, layer: Any) -> str | None:

@@ -151,6 +151,11 @@ def separate_heads(sampler: MIMOSampler, path: str, batches: Iterable[Inputs]) -
     )
     if not (mixed.isfinite().all() and own.isfinite().all()):
         return 1.0  # The first training step reports it.
+    if (own == own[0]).all():
+        raise UQError(
+            "mimo tells its heads apart by mixing the inputs of a batch, and no batch has two that differ.",
+            "Use a batch size of 2 or more, and more data.",
+        )
     wanted, (rows, width) = (own - own.mean(0)) @ source.T, mixed.shape
     # The fewer the examples, the closer the heads stay. A bias is the last column, and is free.
     gram = mixed.T @ mixed / rows

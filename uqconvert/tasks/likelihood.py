@@ -94,6 +94,8 @@ class TrainingSummary:
     on_validation_data: bool
     examples: int | None
     drop_rate: float
+    # Only for a head that is new: draws on some of the training data.
+    for_new_head: Callable[[], Sequence[LabelledDraws]] | None = None
 
 
 def criterion_for(

@@ -19,7 +19,7 @@ _BATCH_SIZE, _ROWS_TRIED = 4096, 4096
 _LEAST_EXPLAINED = 0.02
 # Standardising can mend a small bias by chance, so it must cut the error to this share to be chosen.
 _CLEARLY_BETTER = 0.9
-_FEWEST_ROWS, _FEWEST_POOLED = 100, 8
+_FEWEST_ROWS, FEWEST_TO_SCALE = 100, 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ def choose_scaling(
     """Whatever `given` already scales, the user has set, and it stays. For classes, the values compared are probabilities."""
     x, y = (torch.cat(parts).cpu() for parts in zip(*data.batches(_BATCH_SIZE), strict=True))
     table = given.table if given.table.std else replace(given.table, **_named_statistics(x))
-    targets = (given.mean, given.std) if given.mean or given.std or not scales_targets else _statistics(y)
+    targets = (
+        (given.mean, given.std) if given.mean or given.std or not scales_targets else column_statistics(y)
+    )
     standard = Scaling(table, *targets)
     if mode == "standard":
         return _of_enough_rows(standard, given, len(x))
@@ -80,10 +82,10 @@ def choose_scaling(
 
 
 def _of_enough_rows(chosen: Scaling, given: Scaling, rows: int) -> Scaling:
-    if chosen != given and rows < _FEWEST_POOLED:
+    if chosen != given and rows < FEWEST_TO_SCALE:
         raise UQError(
             f"The scaling would be estimated from {rows} rows, and the saved means and deviations of so few would show them.",
-            f"Give at least {_FEWEST_POOLED} rows, or the scaling itself (--mean, --std), or scaling='none'.",
+            f"Give at least {FEWEST_TO_SCALE} rows, or the scaling itself (--mean, --std), or scaling='none'.",
         )
     return chosen
 
@@ -92,7 +94,9 @@ def _unexplained(predicted: Tensor, true: Tensor, each_target: bool) -> float:
     """The squared error as a share of the variance: averaged over the targets, or of all the classes together."""
     errors = (predicted - true).square().where(known := ~true.isnan(), 0).sum(0) / known.sum(0).clamp_min(1)
     if each_target:
-        return (errors / true.new_tensor(_statistics(true)[1]).square()).mean().nan_to_num(math.inf).item()
+        return (
+            (errors / true.new_tensor(column_statistics(true)[1]).square()).mean().nan_to_num(math.inf).item()
+        )
     # Examples of one class have no variance, and are compared with a guess.
     return (errors.sum() / (true.var(0, correction=0).sum().item() or 0.5)).nan_to_num(math.inf).item()
 
@@ -129,10 +133,10 @@ def _table_for(preprocessing: Preprocessing | None, data: Data) -> TablePreproce
 
 
 def _named_statistics(values: Tensor) -> dict[str, Any]:
-    return dict(zip(("mean", "std"), _statistics(values), strict=True))
+    return dict(zip(("mean", "std"), column_statistics(values), strict=True))
 
 
-def _statistics(values: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def column_statistics(values: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """A constant column is only centred. Gaps are left out."""
     values = values.cpu().double().reshape(len(values), -1)
     mean, varies = values.nanmean(0), (values - values.nanmedian(0).values).abs().nansum(0) > 0

@@ -40,7 +40,7 @@ from uqconvert.training.synthesis import synthesise
 
 # An epoch on synthesised inputs is this many steps on batches of this size.
 _SYNTHETIC_STEPS, _SYNTHETIC_BATCH = 9, 8
-_EXAMPLES_FOR_TASK = 4096
+_EXAMPLES_FOR_TASK, _EXAMPLES_FOR_SCALE = 4096, 256
 
 
 def finetune(
@@ -182,7 +182,7 @@ def _without_training(model: UncertainModel, train: Data | None, val: Data | Non
     if (
         model.calibration is None
         and model.sampler.is_fitted()
-        and not model.method.lacks_spread_until_trained()
+        and (not model.method.lacks_spread_until_trained() or model.has_spread())
     ):
         _after_training(model, train, val)
         _check_result(model, train, val)
@@ -207,9 +207,11 @@ def _summary(model: UncertainModel, train: Data | None, val: Data | None) -> Tra
     draws = None if data is None else partial(hold_draws, model, data, _EXAMPLES_FOR_TASK)
     noise_layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, NoiseLayer)]
     rates = [layer.p for layer in noise_layers if hasattr(layer, "p")]
-    return TrainingSummary(
-        draws, val is not None, None if train is None else train.size, fmean(rates or [0.0])
-    )
+    for_new_head = None
+    if train is not None and model.fitted.untrained_head:
+        for_new_head = partial(hold_draws, model, train, _EXAMPLES_FOR_SCALE)
+    examples = None if train is None else train.size
+    return TrainingSummary(draws, val is not None, examples, fmean(rates or [0.0]), for_new_head)
 
 
 def _recipe(model: UncertainModel, **settings: Any) -> Recipe:

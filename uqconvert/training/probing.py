@@ -95,7 +95,9 @@ def probe_with_gain(
 
     A strong prior often ranks the classes better than a weak one, and loses only by being too unsure.
     """
-    mean, scale = features.mean(0), features.var(0, correction=0).mean().sqrt().clamp_min(1e-12)
+    mean, scale = features.mean(0), features.var(0, correction=0).mean().sqrt()
+    # Features that differ by rounding alone would get huge weights.
+    scale = scale.clamp_min(1e-3 * mean.square().mean().sqrt() + 1e-12)
     x, held = (features - mean) / scale, held_out(len(features), _HELD_OUT_SHARE, seed=0)
     weight, bias = (
         torch.zeros(outputs, x.shape[1], requires_grad=True),

@@ -11,6 +11,7 @@ from uqconvert.engine.graph.plan import Plan
 from uqconvert.engine.graph.regions import Region, frozen_names
 from uqconvert.engine.graph.rewriting import module_at
 from uqconvert.engine.graph.survey import Survey
+from uqconvert.engine.noise import seeded_generator
 from uqconvert.errors import MAX_MEMBERS, UQError, brief
 from uqconvert.hardware import agree
 from uqconvert.messages import listing, warn
@@ -72,7 +73,8 @@ class Packed(Method[PackedSampler]):
         return plan
 
     def lacks_spread_until_trained(self) -> bool:
-        return self.alpha == self.members
+        """Even a cut may leave the members alike, where it takes only dead channels."""
+        return True
 
     def build(self, setup: Setup) -> PackedSampler:
         return PackedSampler(PackedNetwork(setup.net, setup.plan, self.members), setup.plan.exact)
@@ -94,6 +96,10 @@ class Packed(Method[PackedSampler]):
                 repair(sampler.net, (model.inputs(x) for x, _ in run.batches("repair")))
             else:
                 _do_without_source(run)
+            if not sampler.identical:
+                first, _ = next(run.batches("repair"))
+                with model.evaluating():
+                    sampler.separate_if_alike(model.inputs(first), seeded_generator(run.seed, "separation"))
         run.train()
 
 

@@ -19,6 +19,8 @@ from uqconvert.torch_internals import pytree
 
 # Identical members would get identical gradients. This is the relative noise that sets them apart.
 _SEPARATION = 0.2
+# A cut that took only dead or redundant channels leaves the members this near, as a share of the outputs' own spread.
+_ALIKE, _SEPARATION_AFTER_CUT = 0.002, 0.02
 
 
 class PackedSampler(NetworkSampler):
@@ -74,14 +76,22 @@ class PackedSampler(NetworkSampler):
     def training_draws(self, inputs: Inputs, members: Sequence[int]) -> list[Tensor]:
         if torch.is_grad_enabled() and not self.trained:
             if self.identical:
-                self._separate()
+                self._separate(_SEPARATION)
             self.trained.fill_(True)
         outputs = self.runner.train(inputs, [Draw(0, 0, None)])[0].unbind()
         return [outputs[member] for member in members]
 
     @torch.no_grad()
-    def _separate(self) -> None:
+    def separate_if_alike(self, inputs: Inputs, generator: torch.Generator) -> None:
+        """Training alone would keep such members alike, and they would report no uncertainty."""
+        outputs = self.without_noise(inputs, plain=True, features=None).float()
+        size = outputs.mean(0).var(0, correction=0).mean()
+        if outputs.var(0).mean() <= _ALIKE**2 * size:
+            self._separate(_SEPARATION_AFTER_CUT, generator)
+
+    @torch.no_grad()
+    def _separate(self, share: float, generator: torch.Generator | None = None) -> None:
         for layer in self.net.packed_layers().values():
             for weight in layer.parameters():
                 if weight.ndim > 1:
-                    weight.mul_(1 + _SEPARATION * torch.randn_like(weight))
+                    weight.mul_(1 + share * torch.randn(weight.shape, generator=generator).to(weight))

@@ -25,10 +25,19 @@ from uqconvert.tasks.regression.distribution import HOW_TO_FIT_NOISE, UNKNOWN_NO
 from uqconvert.tasks.regression.heads import WiderLayer, head_named
 from uqconvert.tasks.regression.likelihood import RegressionLikelihood
 from uqconvert.tasks.regression.scorer import RegressionScoring
-from uqconvert.tasks.scaling import SCALING_HELP, Scaling, choose_scaling, table_to_scale
+from uqconvert.tasks.scaling import (
+    FEWEST_TO_SCALE,
+    SCALING_HELP,
+    Scaling,
+    choose_scaling,
+    column_statistics,
+    table_to_scale,
+)
 
 _DEFAULT_COMPONENTS = 3
 _EPOCHS_FOR_A_NEW_HEAD = 10
+# The largest mean and deviation of targets that a new head learns as they are.
+_REACH = 3
 # In a search for wrong labels, an error adds to the noise as if it were at most this many times the median one.
 _LARGEST_ERROR = 10
 _ON_TRAINING_RESIDUALS = "the training residuals, so intervals may be too narrow. Validation data (--val, or uq.calibrate) is better."
@@ -157,8 +166,11 @@ class Regression(RegressionScoring):
             )
         )
 
+    def _targets_in(self, batches: Sequence[LabelledDraws]) -> list[Tensor]:
+        return [aligned(y, self.likelihood.split(draws[0].outputs[0])[0]) for draws, y in batches]
+
     def _require_known(self, batches: Sequence[LabelledDraws]) -> None:
-        targets = [aligned(y, self.likelihood.split(draws[0].outputs[0])[0]) for draws, y in batches]
+        targets = self._targets_in(batches)
         for (target,) in along(1, targets).isnan().all(1).nonzero()[:1].tolist():
             raise UQError(
                 f"Target {target}, counting from 0, has no known value in the {sum(map(len, targets))} "
@@ -215,11 +227,27 @@ class Regression(RegressionScoring):
         """A posterior needs a likelihood, and a head its unit: the present residuals give both."""
         if self.length_scale is not None:
             return self._with_derived_noise(summary)
+        task = self._within_reach(summary)
         return (
-            self
+            task
             if self.tau is not None or summary.draws is None
-            else self._with_fitted_noise(summary.draws())
+            else task._with_fitted_noise(summary.draws())
         )
+
+    def _within_reach(self, summary: TrainingSummary) -> Self:
+        """A new head starts near 0 and moves little in a fine-tune, so targets far from that scale are standardised."""
+        is_settled = self.scaling == "none" or self.target_mean or self.target_std or self.lowest
+        if summary.for_new_head is None or is_settled:
+            return self
+        targets = self._targets_in(summary.for_new_head())
+        mean, std = column_statistics(along(1, targets).T)
+        usual = all(
+            abs(at) <= _REACH and 1 / _REACH**2 <= by <= _REACH for at, by in zip(mean, std, strict=True)
+        )
+        if usual or sum(map(len, targets)) < FEWEST_TO_SCALE:
+            return self
+        note("The new head learns standardised targets. Predictions are in the original units.")
+        return replace(self, target_mean=mean, target_std=std, scaling_settled=True)
 
     def after_training(self, summary: TrainingSummary) -> Self:
         """A head has learnt the error of single draws, which holds their spread too, so it is also rescaled."""
