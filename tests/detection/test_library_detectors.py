@@ -46,6 +46,8 @@ def of_transformers(name):
     torch.manual_seed(0)
     resnet = {"embedding_size": 8, "hidden_sizes": [8, 8], "depths": [1, 1], "out_features": ["stage2"]}
     settings = SMALL | {"backbone_config": transformers.ResNetConfig(**resnet)}
+    if transformers.__version__.startswith("4."):
+        settings |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     if name == "Yolos":
         settings = {
             "hidden_size": 16,

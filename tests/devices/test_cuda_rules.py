@@ -8,6 +8,7 @@ from text_models import network, tokenizer
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 import uqconvert as uq
 from uqconvert import distributed, hardware
@@ -80,6 +81,7 @@ def test_each_process_of_a_users_own_group_takes_its_own_gpu(monkeypatch, curren
     assert taken == expected
 
 
+@pytest.mark.skipif(not hasattr(PreTrainedModel, "use_kernels"), reason="this transformers fetches none")
 def test_no_kernel_is_fetched_from_a_hub(tmp_path):
     net = network()
     net.save_pretrained(tmp_path)

@@ -145,7 +145,8 @@ def test_the_whole_way(name, method, tmp_path):
 def test_in_train_mode_every_output_comes_from_the_draw():
     model = uq.convert(filled(NETWORKS["DistilBert"][0]()), "abnn").train()
     output = model(**TOKENS, labels=torch.arange(6) % 4)
-    assert_close(output.loss, nn.functional.cross_entropy(output.logits, torch.arange(6) % 4))
+    of_first_mode = model.sampler.class_weights[0]
+    assert_close(output.loss, nn.functional.cross_entropy(output.logits, torch.arange(6) % 4, of_first_mode))
     output.loss.backward()
     assert model.sampler.variations[0].weight.grad.abs().sum() > 0
 

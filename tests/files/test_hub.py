@@ -12,7 +12,7 @@ import pytest
 import text_models
 import torch
 from commands import run
-from huggingface_hub import constants
+from huggingface_hub import constants, utils
 from safetensors.torch import save
 
 import uqconvert as uq
@@ -101,6 +101,8 @@ def hub(server, tmp_path, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+    # Before version 1, the client keeps a session that an earlier test may have made offline.
+    getattr(utils, "reset_sessions", lambda: None)()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
