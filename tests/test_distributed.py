@@ -104,6 +104,7 @@ def test_each_example_is_scored_once_and_in_order(source, count, ranks, alone):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it lists threads through /proc")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its threads have no names")
 def test_no_thread_of_the_group_is_left_to_abort_the_exit(ranks):
     for rank in ranks:
         assert rank["threads during"] and not rank["threads after"]

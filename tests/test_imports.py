@@ -26,7 +26,8 @@ from torch import nn
 import uqconvert as uq
 
 for module in pkgutil.walk_packages(uq.__path__, "uqconvert."):
-    if module.name != "uqconvert.__main__":
+    # The ONNX libraries import sympy. The export modules that a command needs at once come with that command.
+    if not module.name.startswith(("uqconvert.__main__", "uqconvert.files.export.")):
         importlib.import_module(module.name)
 print(*sys.modules)
 

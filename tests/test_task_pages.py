@@ -137,7 +137,8 @@ SMALLER = {"--input-size 256": "--input-size 8", "--prompt": "--max-new-tokens 4
 
 
 def test_each_task_has_a_page_that_the_readme_links_to():
-    assert set().union(*(tasks for _, tasks, _ in PAGES.values())) == TASKS.keys()
+    built_in = {name for name, task in TASKS.items() if task.__module__.startswith("uqconvert.")}
+    assert set().union(*(tasks for _, tasks, _ in PAGES.values())) == built_in
     assert [page for page in PAGES if f"(docs/{page}.md)" not in (ROOT / "README.md").read_text()] == []
 
 

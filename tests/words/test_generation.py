@@ -356,7 +356,7 @@ def test_the_commands(tmp_path, capsys, monkeypatch):
     assert "doubtful words" in run(capsys, "predict", file, "test.csv")[1]
     status, out, errors = run(capsys, "evaluate", file, "--data", "test.csv", "--report", "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert status == 0 and "Word AUROC" in out and "<script>" not in page and "&lt;script&gt;" in page, errors
+    assert status == 0 and "Word ECE" in out and "<script>" not in page and "&lt;script&gt;" in page, errors
     assert (
         page.count("</mark><sub>") == sum(word["confidence"] < 0.8 for words in p.words for word in words) > 0
     )

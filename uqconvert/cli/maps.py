@@ -54,7 +54,7 @@ class MapWriter:
             self._picture(f"{stem}.boxes.png", np.asarray(picture))
             return str(self.folder / f"{stem}.boxes.png")
         with replacing(self.folder / f"{stem}.npz") as temporary, temporary.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, **maps)
+            np.savez_compressed(file, **maps)
         maps = {key: _side_by_side(values) for key, values in maps.items()}
         self._picture(f"{stem}.label.png", _label_colours(maps["label"]))
         for key in maps.keys() & UNCERTAINTIES:
