@@ -17,6 +17,7 @@ from uqconvert.errors import UQError
 _BOUNDS = {"at_least": "ge", "above": "gt", "at_most": "le", "below": "lt"}
 _PARAMETERS = "\n\nParameters, all by keyword:\n"
 C = TypeVar("C", bound=type)
+_type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def option(default: Any, help: str, **bounds: float) -> Any:
@@ -56,7 +57,7 @@ def check_names(owner: str, given: Mapping[str, Any], known: list[str]) -> None:
 
 def check_options(instance: Any) -> None:
     """Check each option's type and range, and store it in its plain form."""
-    hints = typing.get_type_hints(type(instance))
+    hints = _type_hints(type(instance))
     for field in options_of(instance):
         value = _plain(field.name, getattr(instance, field.name), hints[field.name])
         if isinstance(value, int | float):

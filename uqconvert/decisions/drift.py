@@ -1,6 +1,7 @@
 """The drift test, and the histograms of the calibration split that it compares new inputs with."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -96,16 +97,16 @@ def _edges(scores: Tensor, ranks: Collection[int]) -> Tensor:
     is_tied = scores.diff() <= _TIED_BY_SIZE * scores[:-1].abs() + _TIED_BY_SPREAD * spread
     last_of_tie = scores[F.pad(~(is_tied & scores[:-1].isfinite()), (0, 1), value=True)]
     tops = last_of_tie[torch.searchsorted(last_of_tie, scores[[rank - 1 for rank in sorted(ranks)]])]
-    return scores.new_tensor([_edge_above(scores, top) for top in tops.tolist()])
+    values = finite.tolist()
+    return scores.new_tensor([_edge_above(values, top) for top in tops.tolist()])
 
 
-def _edge_above(scores: Tensor, score: float) -> float:
-    """A round number between this score and the next, from which neither can be worked out."""
+def _edge_above(finite: list[float], score: float) -> float:
+    """A round number between this score and the next of the sorted `finite`, from which neither can be worked out."""
     if not math.isfinite(score):
         return score
-    finite = scores[scores.isfinite()]
-    above, spacing = finite[finite > score], (score - finite[0].item()) / len(finite)
-    gap = above[0].item() - score if len(above) else max(spacing, 1e-3 * abs(score), 1e-12)
+    above, spacing = bisect_right(finite, score), (score - finite[0]) / len(finite)
+    gap = finite[above] - score if above < len(finite) else max(spacing, 1e-3 * abs(score), 1e-12)
     step = 2.0 ** math.floor(math.log2(gap / 2))
     return round((score + gap / 2) / step) * step
 
