@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from every_task import JOBS
+from grids import FULL
 from method_table import FIRST_CASE_OF_METHOD, fitted
 from networks import TinyResNet, batch, filled, mlp, small_cnn
 from problems import Blobs
@@ -59,8 +60,9 @@ def test_the_calibrations_draws_are_the_default_everywhere(method, tmp_path):
     assert len(guaranteed(plain)) == 3 and len(model.sample(X)) == 3
     assert_close(model(X).exp(), named.probs)
     assert uq.evaluate(model, test)["model"] == uq.evaluate(model, test, samples=3)["model"]
-    uq.export(model, tmp_path / "m.pt2", decisions=True)
-    assert_close(run_export(tmp_path / "m.pt2", X)["probs"], named.probs, atol=1e-5, rtol=1e-4)
+    if method != "abnn" or FULL:  # It takes its number of draws as dropout does.
+        uq.export(model, tmp_path / "m.pt2", decisions=True)
+        assert_close(run_export(tmp_path / "m.pt2", X)["probs"], named.probs, atol=1e-5, rtol=1e-4)
 
 
 OTHER_DRAWS = {
@@ -138,7 +140,9 @@ def test_weights_that_were_rounded_stay_uncertified_until_they_are_calibrated(tm
     [("mc-dropout", {}, "onnx"), ("source", {"views": True}, "pt2"), ("moments", {"views": True}, "pt2")],
 )
 def test_an_export_after_mean_draws_decides_as_the_model_does(method, options, ending, tmp_path):
-    net, x, path = filled(small_cnn()), batch(SHAPE, 60, seed=11), tmp_path / f"m.{ending}"
+    # An export takes its time for each operator of each draw.
+    net = filled(nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.ReLU(), nn.Linear(16, 4)))
+    x, path = batch(SHAPE, 60, seed=11), tmp_path / f"m.{ending}"
     model = uq.convert(net, method, example_input=x, **options)
     uq.calibrate(model, val_for(net, SHAPE), max_error=0.6, samples=4, mean_draws=3, **ENTROPY)
     uq.export(model, path, decisions=True)

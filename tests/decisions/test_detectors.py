@@ -279,7 +279,9 @@ def test_onnx_gives_the_same_scores_at_another_batch_size(name, names, tmp_path)
 
     example, test = ((*o.features.values(), o.log_probs) for o in (seen(n, n) for n in (3, 7)))
     shapes = [{0: torch.export.Dim.DYNAMIC}] * 4
-    torch.onnx.export(Scoring().eval(), example, tmp_path / "m.onnx", dynamic_shapes=shapes, dynamo=True)
+    # Without the optimiser, as `uq.export` does it.
+    settings = {"dynamic_shapes": shapes, "dynamo": True, "optimize": False}
+    torch.onnx.export(Scoring().eval(), example, tmp_path / "m.onnx", **settings)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     (got,) = session.run(None, {i.name: t.numpy() for i, t in zip(session.get_inputs(), test, strict=True)})
     torch.testing.assert_close(torch.tensor(got), Scoring()(*test), atol=1e-3, rtol=1e-3)

@@ -64,6 +64,7 @@ def accepted_and_exceeded(guarantees, make, population, splits=SPLITS):
         ("wrong or not", 12, 0.2),
     ],
 )
+@pytest.mark.usefixtures("no_trade")
 def test_the_accepted_answers_keep_their_mean_loss(loss, levels, false_alarm):
     shares, exceeded = accepted_and_exceeded(
         replace(ONLY_ERRORS, false_alarm=false_alarm),
@@ -107,6 +108,7 @@ def test_a_small_tuning_split_keeps_the_rate_too(risk, least, levels):
     assert exceeded / 400 <= 1 - ASSURANCE + 0.04 and sum(shares) / 400 >= least
 
 
+@pytest.mark.usefixtures("no_trade")
 def test_repeats_count_once_where_they_would_break_the_error_rate():
     def simulated(grouped):
         return accepted_and_exceeded(

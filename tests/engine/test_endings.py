@@ -180,9 +180,11 @@ def test_joined_networks_may_end_differently():
 
 def test_an_export_gives_the_probabilities_of_the_logits(tmp_path):
     body = filled(mlp())
-    uq.export(uq.convert(Ended(body, nn.Softmax(1)), "abnn", example_input=X), tmp_path / "model.pt2")
+    uq.export(
+        uq.convert(Ended(body, nn.Softmax(1)), "abnn", example_input=X), tmp_path / "model.pt2", samples=2
+    )
     exported = torch.export.load(tmp_path / "model.pt2").module()(X)
-    expected = uq.convert(Ended(body, same), "abnn", example_input=X).predict(X).probs
+    expected = uq.convert(Ended(body, same), "abnn", example_input=X).predict(X, 2).probs
     assert_close(exported["probs"], expected)
 
 
