@@ -12,6 +12,7 @@ from commands import run
 from markdown_it import MarkdownIt
 from problems import Blobs, Readings
 from test_docs import blocks
+from toy_detector import scenes, toy_model
 
 import uqconvert as uq
 from uqconvert.evaluation.results import read_result
@@ -86,6 +87,15 @@ def test_it_says_what_a_promise_is_of_and_where_it_falls_short():
     readings = Readings()
     model = uq.calibrate(readings.source(), readings.data(300, 0), max_error=0.5, tolerance=2)
     assert "The tolerance is 2, which is how far off a value may be" in card_of(model, readings.data(50, 1))
+
+
+def test_a_detector_that_accepts_no_box_or_meets_no_object_is_not_praised():
+    with pytest.warns(uq.UQWarning, match="No boxes will be accepted"):
+        model = uq.calibrate(toy_model(), scenes(60, 0), min_precision=0.999, min_recall=0.3)
+    card = card_of(model, scenes(10, 1))
+    assert "accepts no box in these images" in card and "Do not rely" in card and "IoU of 0.5" in card
+    empty = [(image, {name: each[:0] for name, each in target.items()}) for image, target in scenes(4, 1)]
+    assert "no example of any object" in card_of(model, empty)
 
 
 def test_it_says_if_an_earlier_release_left_examples_in_the_file(model, monkeypatch):

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -79,10 +80,10 @@ class LowRankWeights(GaussianWeights):
 
 
 class Collector(Follower):
-    def __init__(self, sampler: GaussianSampler, optimizer: torch.optim.Optimizer, power: int) -> None:
-        gaussian = sampler.gaussian
+    def __init__(self, model: Predictor[Any], optimizer: torch.optim.Optimizer, power: int) -> None:
+        net, gaussian = model.sampler.net, model.sampler.gaussian
         assert isinstance(gaussian, LowRankWeights)
-        super().__init__(gaussian, tensors_at(sampler.net, gaussian.covered), optimizer)
+        super().__init__(gaussian, tensors_at(net, gaussian.covered), optimizer)
         self.gaussian, self.power = gaussian, power
         gaussian.start_at(self.weights)
 
@@ -114,11 +115,11 @@ class SWAG(GaussianMethod):
     def train(self, run: Run) -> None:
         if not run.model.fitted.untrained_head:
             # This run starts at trained weights and keeps its rate, so all its iterates count the same.
-            run.attach = partial(Collector, run.model.sampler, power=0)
+            run.attach = partial(Collector, run.model, power=0)
         run.train(schedule=lambda done: 1.0)
 
     def fitted_by(self, model: Predictor[GaussianSampler]) -> FittedBy:
         return "attach"
 
     def attach(self, model: Predictor[GaussianSampler], optimizer: torch.optim.Optimizer) -> Handle:
-        return Collector(model.sampler, optimizer, _LATE_POWER)
+        return Collector(model, optimizer, _LATE_POWER)

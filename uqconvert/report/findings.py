@@ -239,8 +239,11 @@ def headline_of(result: Result) -> Headline | None:
     if not isinstance(result, Evaluation) or result.decisions == Audit():
         return None
     scores, promises, opening = result.decisions.acceptance, _promises(result.decisions), ""
-    if scores is not None and not scores.accepted:
+    boxes = result.decisions.boxes
+    if idle := scores is not None and not scores.accepted:
         opening = "The model answers none of these inputs by itself. "
+    elif idle := boxes is not None and boxes.accepted_per_image == 0:
+        opening = "The model accepts no box in these images. "
     elif scores is not None:
         opening = (
             f"The model answers {percent(scores.accepted)} of these inputs by itself, "
@@ -253,7 +256,6 @@ def headline_of(result: Result) -> Headline | None:
     if broken:
         advice = "It is probably unlike the validation data. Calibrate on labelled data like it before relying on the model."
         return Headline(f"{opening}The promise on {broken} was broken on this data. {advice}", "bad")
-    idle = scores is not None and not scores.accepted
     doubts = []
     if unclear:
         doubts.append(f"There are too few examples to confirm the promise on {unclear}.")
