@@ -16,7 +16,7 @@ from uqconvert.engine.sampler import Sampler
 from uqconvert.errors import UQError
 from uqconvert.messages import note, warn
 from uqconvert.model.deciding import Output
-from uqconvert.model.groups import ROWS, groups_of
+from uqconvert.model.groups import FOLDER, ROWS, groups_of
 from uqconvert.model.loop import each_batch
 from uqconvert.model.overlap import without_seen
 from uqconvert.model.predictor import Predictor
@@ -41,6 +41,11 @@ def independent_examples(
     kind = "distinct inputs" if groups is None else "groups"
     cause = f"The {rows} validation examples are {count} {kind}, and each of those counts once."
     remedy = _IF_INDEPENDENT if groups is None else "Check that groups names what belongs together."
+    if isinstance(groups, str) and groups == FOLDER:
+        remedy = (
+            "Each folder is one group, so give each part its own, as in val/defect/part17/. "
+            f"If no two examples belong together, pass --groups {ROWS}."
+        )
     needed = [guarantees.fewest_to_split, guarantees.examples_to_certify]
     if any(count < each <= rows for each in needed):
         raise Unkept(f"{cause} That is too few.", f"Give at least {max(needed)} {kind}. {remedy}")

@@ -10,8 +10,9 @@ from uqconvert.cli.loading import check_report, load_converted
 from uqconvert.cli.output import print_findings
 from uqconvert.cli.processes import DRIFTED, is_first_process
 from uqconvert.evaluation import drifting
+from uqconvert.evaluation.independent import open_in_groups
 from uqconvert.evaluation.results import Drift
-from uqconvert.evaluation.streams import stream_inputs
+from uqconvert.messages import note
 from uqconvert.report.findings import findings_of_drift
 from uqconvert.report.page import write_report
 
@@ -25,6 +26,7 @@ def drift(
     significance: Annotated[
         float, typer.Option(help="The most often that drift is reported where there is none.")
     ] = 0.05,
+    groups: shared.CalibratedGroups = None,
     report: shared.Report = None,
     text: shared.Text = None,
     arch: shared.Arch = None,
@@ -37,11 +39,12 @@ def drift(
     """
     check_report(report)
     model = load_converted(file, arch, device, text)
-    data = stream_inputs(model, inputs)
-    result = drifting.drift(model, data, significance=significance, progress=True)
+    data = open_in_groups(model, inputs, groups)
+    result = drifting.drift(model, data, significance=significance, progress=True, groups=groups)
     result |= {"file": str(file), "data": ", ".join(map(str, inputs))}
     if report and is_first_process():
         write_report(result, report, model, data)
+        note(f"Saved {report}")
     if as_json:
         print(json.dumps(result))
     else:

@@ -13,6 +13,7 @@ import typer
 from uqconvert.data.text import encoding as reading_as
 from uqconvert.errors import UQError
 from uqconvert.options import options_of
+from uqconvert.tasks import TASKS
 
 _AUGMENT_HELP = "light shifts and flips images; strong also distorts them. Default: the method's own."
 _WEIGHTS_HELP = "Which weights to take from a checkpoint that has both."
@@ -58,6 +59,10 @@ Text = Annotated[list[str] | None, typer.Option("--text", metavar="COLUMN", help
 InputPaths = Annotated[
     list[Path],
     typer.Argument(metavar="INPUT...", help="Images, arrays, folders of them, tables, or files of text."),
+]
+CalibratedGroups = Annotated[
+    str | None,
+    typer.Option(metavar="COLUMN|folder|rows", help="Which inputs belong together. Default: as calibrated."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -140,16 +145,27 @@ def parameters_for(cls: Any, unset: bool = False) -> Iterator[inspect.Parameter]
     hints = typing.get_type_hints(cls)
     for field in options_of(cls):
         hint, default, help = hints[field.name], field.default, field.metadata["help"]
+        can_be_off = default is True or hint == bool | None
         if typing.get_origin(hint) is tuple:
             hint, default = list[typing.get_args(hint)[0]] | None, None  # type: ignore[misc]
         if unset:
             hint, default = hint | None, None
         name = "--" + field.name.replace("_", "-")
-        name = f"{name}/--no-{name[2:]}" if default is True else name
+        name = f"{name}/--no-{name[2:]}" if can_be_off else name
         spec = typer.Option(name, help=help, metavar=field.metadata.get("metavar"))
         yield inspect.Parameter(
             field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[hint, spec]
         )
+
+
+def task_parameters() -> list[inspect.Parameter]:
+    """The flags of every task's options."""
+    return [each for task in TASKS.values() for each in parameters_for(task, unset=True)]
+
+
+def task_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """The values among `flags` that are options of some task."""
+    return {name: value for task in TASKS.values() for name, value in given(task, flags).items()}
 
 
 def with_flags(command: Callable[..., None], extra: Sequence[inspect.Parameter]) -> Callable[..., None]:

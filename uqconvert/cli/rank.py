@@ -30,6 +30,7 @@ def rank(
         int | None,
         typer.Option(help="How many to list. Default: 50, or for an audit as many as the guarantees take."),
     ] = None,
+    groups: shared.CalibratedGroups = None,
     report: shared.Report = None,
     target: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A table's label column.")
@@ -47,11 +48,12 @@ def rank(
     show = row_printer(as_json, as_csv)
     check_report(report)
     model = load_converted(file, arch, device, text)
-    opened = ranking.open_to_rank(model, data, by, target or ())
-    found = ranking.rank(model, opened, by, top, progress=True)
+    opened = ranking.open_to_rank(model, data, by, target or (), groups)
+    found = ranking.rank(model, opened, by, top, progress=True, groups=groups)
     found.about = found.about.model_copy(update={"file": str(file), "data": str(data)})
     if report and is_first_process():
         write_report(found, report, model, opened)
+        note(f"Saved {report}")
     show(found)
     if found.advice:
         note(found.advice)

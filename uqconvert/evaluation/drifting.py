@@ -13,9 +13,9 @@ from uqconvert.decisions.policy import Policy
 from uqconvert.decisions.scores import Scores
 from uqconvert.errors import UQError
 from uqconvert.evaluation.evaluating import name_of_data
+from uqconvert.evaluation.independent import one_of_each_group, open_in_groups
 from uqconvert.evaluation.records import Record, Shortlist, as_records
 from uqconvert.evaluation.results import Drift, Listed
-from uqconvert.evaluation.streams import stream_inputs
 from uqconvert.metrics import mean
 from uqconvert.model.deciding import Output
 from uqconvert.model.loop import each_batch
@@ -37,13 +37,18 @@ _SIGNS = {
 
 
 def drift(
-    model: UncertainModel, data: Any, *, significance: float = 0.05, progress: bool = False
+    model: UncertainModel,
+    data: Any,
+    *,
+    significance: float = 0.05,
+    progress: bool = False,
+    groups: Any = None,
 ) -> dict[str, Any]:
     """Test whether `data`, which needs no labels, is like the data that `model` was calibrated on.
 
     The result has `drifted`, which is whether `p_value` is under `significance`; `unfamiliar_share`, the share that the flag is raised
     for; `estimated_accuracy`, which has no guarantee; and a `sentence`. A figure that does not apply is None.
-    `progress` shows a bar.
+    `progress` shows a bar. `groups` is as for `calibrate`, and by default what that was given: one input of each is tested.
 
         if uq.drift(model, "today/")["drifted"]:
             print("Label some of today's inputs, and calibrate again.")
@@ -51,7 +56,7 @@ def drift(
     require_converted(model, "drift")
     check_range("significance", significance, above=0, below=1)
     calibration = calibration_for_drift(model)
-    opened, policy = stream_inputs(model, data), calibration.policy
+    opened, policy = one_of_each_group(model, open_in_groups(model, data, groups), groups), calibration.policy
     test, strangest, flagged = DriftTest(without_single_scores(policy.reference)), Shortlist(_LISTED), 0
     for places, scores in unlabelled_scores(model, calibration, opened, "Testing for drift" * progress):
         test.add(scores)

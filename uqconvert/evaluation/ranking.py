@@ -15,6 +15,7 @@ from uqconvert.engine.draws import LabelledDraws
 from uqconvert.engine.graph.features import FeatureSite
 from uqconvert.errors import UQError
 from uqconvert.evaluation.evaluating import name_of_data
+from uqconvert.evaluation.independent import one_of_each_group, open_in_groups
 from uqconvert.evaluation.records import Record, Shortlist, as_records
 from uqconvert.evaluation.results import Described, RankedInputs
 from uqconvert.evaluation.sampling import audit_sample
@@ -51,6 +52,7 @@ def rank(
     *,
     target: Columns = (),
     progress: bool = False,
+    groups: Any = None,
 ) -> RankedInputs:
     """List the `top` inputs of `data`, by default 50, in the order that `by` names, as `model` sees them.
 
@@ -60,7 +62,8 @@ def rank(
     - `by="uncertain"` lists the inputs most worth labelling. It leaves out unfamiliar ones and near copies.
     - `by="unfamiliar"` lists those with the highest `ood_score`.
     - `by="audit"` draws a uniform random sample to label, which is what a new calibration needs. The list's `needed`
-      is the size that the model's guarantees take, and the default of `top`.
+      is the size that the model's guarantees take, and the default of `top`. It has one input of each of the `groups`,
+      which are as for `calibrate`, and by default what that was given.
 
     `progress` shows a bar.
 
@@ -72,10 +75,14 @@ def rank(
         check_range("top", top, at_least=1)
     if by not in ORDERS:
         raise UQError(f"Inputs cannot be ranked by {by!r}.", f"Use one of {listing(ORDERS)}.")
-    opened = open_to_rank(model, data, by, target)
+    if groups is not None and by != "audit":
+        raise UQError(f"groups is for an audit, and this ranks by {by}.", "Leave it out.")
+    opened = open_to_rank(model, data, by, target, groups)
     about = Described(architecture=model.origin.architecture.describe(), data=name_of_data(data))
     if by == "audit":
-        return audit_sample(model, opened, top, about, "Sampling" * progress)
+        return audit_sample(
+            model, one_of_each_group(model, opened, groups), top, about, "Sampling" * progress
+        )
     ranker = {"label-error": _label_errors, "uncertain": _uncertain, "unfamiliar": _unfamiliar}[by]
     shortlist, examples = Shortlist(top or TOP), 0
 
@@ -104,7 +111,9 @@ def rank(
     return RankedInputs(for_json(shortlist.records()), by, examples, about)
 
 
-def open_to_rank(model: UncertainModel, data: Any, by: str, target: Columns = ()) -> Data:
+def open_to_rank(model: UncertainModel, data: Any, by: str, target: Columns = (), groups: Any = None) -> Data:
+    if by == "audit":
+        return open_in_groups(model, data, groups)
     return stream_labelled(model, data, target) if by == "label-error" else stream_inputs(model, data)
 
 

@@ -19,6 +19,7 @@ from uqconvert.evaluation.drifting import unlabelled_scores
 from uqconvert.evaluation.records import Shortlist
 from uqconvert.evaluation.results import Described, RankedInputs
 from uqconvert.metrics import mean
+from uqconvert.model.groups import FOLDER
 from uqconvert.model.uncertain import UncertainModel
 
 # At the least size a conformal threshold is the most extreme score, so it would vary widely between samples.
@@ -57,6 +58,8 @@ def audit_sample(
     if len(found) < needed:
         more = "Gather more inputs" if test.examples < needed else "Leave out top (--top) to list enough"
         advice += f" Only {len(found):,} are listed. {more}."
+    if calibration.groups == FOLDER:
+        advice += " The calibration counts each folder once, so keep each input in its own, as in audit/defect/part17/."
     return RankedInputs(found, "audit", test.examples, about, needed, advice)
 
 

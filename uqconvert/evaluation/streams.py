@@ -12,11 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqconvert.data.audio_data import holds_audio, open_recordings
 from uqconvert.data.base import Batch, Data, DataSpec, Pass, held_out, runs_of
+from uqconvert.data.image_data import ImageData
 from uqconvert.data.images import is_input_name
 from uqconvert.data.label_files import LabelFile, are_empty, as_label_file
 from uqconvert.data.names import split_named
-from uqconvert.data.preprocessing import OutputsPreprocessing, TablePreprocessing, TextPreprocessing
+from uqconvert.data.preprocessing import (
+    AudioPreprocessing,
+    OutputsPreprocessing,
+    TablePreprocessing,
+    TextPreprocessing,
+)
 from uqconvert.data.sources import holds_columns, is_text
 from uqconvert.data.tables import Table, is_table, joined, read_grid, read_parts, read_table
 from uqconvert.data.text_data import TextData
@@ -24,6 +31,7 @@ from uqconvert.data.text_sources import Texts, holds_table, text_parts
 from uqconvert.data.text_tables import label_columns, read_text_parts, read_text_table, text_columns
 from uqconvert.evaluation.evaluating import name_of_data
 from uqconvert.messages import listing, note
+from uqconvert.model.groups import FOLDER
 from uqconvert.model.opening import Columns, open_for, open_inputs, require_labels, target_columns
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.tasks.base import Task
@@ -34,12 +42,16 @@ _SPELLINGS_OF_A_CLASS = 8
 
 @dataclass(frozen=True)
 class _Part:
-    """Some examples, and the position of each in the user's data. Those of its `file` start at `start`."""
+    """Some examples, and the position of each in the user's data. Those of its `file` start at `start`.
+
+    `table` has their rows with all the columns, if the data can be read again.
+    """
 
     positions: Sequence[int]
     data: Data
     file: str | None = None
     start: int = 0
+    table: Table | None = None
 
 
 class Streamed(Data):
@@ -52,6 +64,24 @@ class Streamed(Data):
         self._begun: Iterator[_Part] | None = chain([self._part], rest)
         first = self._part.data
         super().__init__(DataSpec(model.task.reader, first.preprocessing, first.class_names), first.labelled)
+
+    @classmethod
+    def of(cls, model: UncertainModel, data: Data, positions: Sequence[int]) -> "Streamed":
+        """The examples at these rising positions of `data`, which they keep."""
+        if isinstance(data, cls):
+            return data.take(positions)
+        return cls(model, partial(iter, [_Part(positions, data.at(positions))]))
+
+    def cells(self, name: str) -> dict[int, str] | None:
+        """Each position's cell in a column, or its image's folder. None if the data has no such thing."""
+        if _cells_of(self._part, name) is None:
+            return None
+        found: dict[int, str] = {}
+        for part in self._parts():
+            if (own := _cells_of(part, name)) is None:
+                return None
+            found.update(zip(part.positions, own, strict=True))
+        return found
 
     def _parts(self) -> Iterator[_Part]:
         parts, self._begun = self._begun or self._open(), None
@@ -112,8 +142,16 @@ class Streamed(Data):
         return chain.from_iterable(part.data._read(how) for part in self._parts())
 
 
-def stream_inputs(model: UncertainModel, data: Any) -> Data:
-    """As `open_inputs`, in memory that does not grow with a table or a file of texts."""
+def _cells_of(part: _Part, name: str) -> list[str] | None:
+    if part.table is not None and part.table.has(name):
+        return part.table.texts(name)
+    if name == FOLDER and isinstance(part.data, ImageData):
+        return [str(Path(part.data.name_of(row)).parent) for row in range(part.data.size)]
+    return None
+
+
+def stream_inputs(model: UncertainModel, data: Any, ids: tuple[str, ...] = ()) -> Data:
+    """As `open_inputs`, in memory that does not grow with a table or a file of texts. `ids` are columns to keep."""
     are_paths = isinstance(data, list | tuple) and data and all(isinstance(each, PathLike) for each in data)
     sources = list(data) if are_paths else [data]
     if all(_has_rows(model, each) for each in sources) and _knows_columns(model):
@@ -122,7 +160,12 @@ def stream_inputs(model: UncertainModel, data: Any) -> Data:
         opened = open_inputs(model, data)
         if listed.splits():
             note(f"Only the test rows of {listed.path} are read.")
-        return Streamed(model, partial(iter, [_Part(listed.only("test").table.positions.tolist(), opened)]))
+        table = listed.only("test").table
+        return Streamed(model, partial(iter, [_Part(table.positions.tolist(), opened, table=table)]))
+    if ids and len(sources) == 1 and isinstance(known := model.preprocessing, AudioPreprocessing):
+        spec = DataSpec(model.task.reader, known, model.class_names, id_columns=ids)
+        if holds_audio(sources[0]):
+            return open_recordings(sources[0], spec, "test", labelled=False)
     return open_inputs(model, data)
 
 
@@ -135,8 +178,7 @@ def stream_labelled(model: UncertainModel, data: Any, target: Columns) -> Data:
     reads_text = isinstance(known, TextPreprocessing)
     if not _has_rows(model, data, target) or (reads_text and not holds_table(data)):
         return _labelled(model, data, target)
-    is_pipe = _may_be_table(data) and not Path(data).expanduser().is_file()
-    if _knows_columns(model) and not _opens_its_own(model) and not is_pipe:
+    if _knows_columns(model) and not _opens_its_own(model) and not _is_pipe(data):
         return Streamed(model, _labelled_parts(model, data, target))
     expected = (*getattr(known, "columns", ()), *target) if _knows_columns(model) else target
     table = read_text_table(data, expected).without(["split"]) if reads_text else read_table(data, expected)
@@ -156,6 +198,10 @@ def _may_be_table(data: Any) -> bool:
     if not isinstance(data, str | PathLike):
         return False
     return (path := Path(data).expanduser()).exists() and not path.is_dir() and not is_input_name(path.name)
+
+
+def _is_pipe(data: Any) -> bool:
+    return _may_be_table(data) and not Path(data).expanduser().is_file()
 
 
 def _has_rows(model: UncertainModel, data: Any, target: Sequence[str] = ()) -> bool:
@@ -186,15 +232,19 @@ def _listed_images(model: UncertainModel, data: Any) -> LabelFile | None:
 def _input_parts(model: UncertainModel, sources: Sequence[Any]) -> Iterator[_Part]:
     known, start = model.preprocessing, 0
     for source in sources:
-        parts: Iterator[tuple[Sequence[int], Data]]
+        parts: Iterator[tuple[Sequence[int], Data, Table | Texts]]
         if isinstance(known, TextPreprocessing):
             found = text_parts(source, known.columns)
-            parts = ((positions, _unlabelled_texts(model, known, part)) for positions, part in found)
+            parts = ((positions, _unlabelled_texts(model, known, part), part) for positions, part in found)
         else:
             assert isinstance(known, TablePreprocessing)
-            parts = ((positions, open_inputs(model, rows)) for positions, rows in known.parts(source))
-        for positions, data in parts:
-            yield _Part([start + at for at in positions], data, name_of_data(source), start)
+            parts = (
+                (part.positions.tolist(), open_inputs(model, rows), part)
+                for part, rows in known.parts(source)
+            )
+        for positions, data, part in parts:
+            table = part if isinstance(part, Table) and not _is_pipe(source) else None
+            yield _Part([start + at for at in positions], data, name_of_data(source), start, table)
         start += positions[-1] + 1
 
 

@@ -47,15 +47,15 @@ class TablePreprocessing(Preprocessing):
 
     def read(self, paths: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
         for path in paths:
-            for positions, rows in self.parts(path):
-                yield from ((f"{path}:{at + 1}", row) for at, row in zip(positions, rows, strict=True))
+            for part, rows in self.parts(path):
+                yield from ((f"{path}:{at + 1}", row) for at, row in zip(part.positions, rows, strict=True))
 
-    def parts(self, data: Any) -> Iterator[tuple[Sequence[int], Tensor]]:
-        """A table's inputs, some thousands of rows at a time, with their positions in it, counted from 0."""
+    def parts(self, data: Any) -> Iterator[tuple[Table, Tensor]]:
+        """A table, some thousands of rows at a time, with the inputs in those rows."""
         columns: Sequence[str] = ()
         for part in read_parts(data, self.columns):
             columns = columns or self.columns_in(part)
-            yield part.positions.tolist(), self(part.numbers(columns))
+            yield part, self(part.numbers(columns))
 
     def columns_in(self, table: Table) -> tuple[str, ...]:
         """The table's names for the inputs, in the model's order."""
