@@ -64,14 +64,23 @@ def evaluate(
         )
     others = {name: open_unlabelled(model, each, name) for name, each in (ood or {}).items()}
     request, original = model.request(samples, seed, precision), model.source_model(source)
-    own = score(model, test, others, anomalies, request, "Scoring" * progress, together, subgroups)
+    # A calibrated source has the outputs that it had before, so one pass scores both.
+    is_source = model.title == "source" and model.deterministic and model.plan.head is None and source is None
+    before_task = original.task if original is not None and is_source and not anomalies else None
+    own = score(
+        model, test, others, anomalies, request, "Scoring" * progress, together, subgroups, before_task
+    )
     beside = Request(precision=request.precision)
     name = _name_of(model, beside_source=original is not None)
     found: dict[str, Any] = {"model": own.metrics()}
     if original is not None:
         title = "Scoring the source" * progress
         is_itself = name == "source" and source is None
-        before = own if is_itself else score(original, test, others, anomalies, beside, title, together)
+        before = (
+            own
+            if is_itself
+            else own.beside or score(original, test, others, anomalies, beside, title, together)
+        )
         found |= {"source": before.metrics().without_epistemic(), "difference": own.minus(before)}
     if not model.has_epistemic:
         found["model"] = found["model"].without_epistemic()

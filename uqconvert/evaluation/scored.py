@@ -35,6 +35,7 @@ from uqconvert.model.groups import Groups
 from uqconvert.model.loop import each_batch, in_order
 from uqconvert.model.predictor import Predictor
 from uqconvert.model.state import Calibration
+from uqconvert.tasks.base import Task
 from uqconvert.tasks.measures import PIXELS_KEPT_PER_IMAGE, Measures, pixel_sample
 
 _COMPARED = ("miou", "wer", "accuracy", "rmse", "nll", "brier", "ece", "loss")
@@ -53,6 +54,8 @@ class Scored:
     # More fields of an `Evaluation`, and each example's group, in the order of `known`.
     breakdown: Mapping[str, Any] = field(default_factory=dict)
     group: Tensor | None = None
+    # The measures of the same outputs under another task.
+    beside: "Scored | None" = None
 
     def metrics(self, **more: Any) -> Metrics:
         ood = {}
@@ -109,13 +112,17 @@ def score(
     title: str = "",
     groups: Groups | None = None,
     by: Groups | None = None,
+    beside: Task | None = None,
 ) -> Scored:
-    """Measure `model` and audit its decisions, in one pass over each set, and again for each subgroup `by`."""
+    """Measure `model` and audit its decisions, in one pass over each set, and again for each subgroup `by`.
+
+    The task `beside` measures the same outputs too, where there are no `anomalies`.
+    """
     request = request or model.request()
     calibration = model.calibration_for(request)
 
     def on(data: Data, labelled: bool) -> tuple[list[Measures], Scores, list[Tensor], list[int]]:
-        read = partial(_read, calibration, labelled, anomalies)
+        read = partial(_read, calibration, labelled, anomalies, beside)
         where: dict[str, Any] = {
             "sites": calibration.sites,
             "pixel_site": calibration.pixel_site if anomalies else None,
@@ -132,10 +139,10 @@ def score(
         )
 
     others = {name: on(each, labelled=False) for name, each in ood.items()}
-    (known, *anomalous), scores, pixels, positions = on(test, labelled=True)
+    (known, *more), scores, pixels, positions = on(test, labelled=True)
     if groups is not None:
         scores = replace(scores, group=torch.from_numpy(groups.at(positions)))
-    if anomalies and not len(anomalous[0].example):
+    if anomalies and not len(more[0].example):
         raise UQError(f"No mask has the values {list(anomalies)}.", "Check which values mark the anomalies.")
     # To flag an image that holds an anomaly is no false alarm.
     is_familiar = ~pixels[0] if anomalies else None
@@ -144,9 +151,8 @@ def score(
     )
     if audit.flag is not None and pixels[1:] and (marked := pixels[2]).any() and not marked.all():
         audit = audit.with_(flag=audit.flag.with_(ood_map=separation(pixels[1][~marked], pixels[1][marked])))
-    unfamiliar = {name: each[0][0] for name, each in others.items()} | dict(
-        zip([ANOMALOUS_PIXELS], anomalous, strict=False)
-    )
+    unfamiliar = {name: each[0][0] for name, each in others.items()}
+    unfamiliar |= {ANOMALOUS_PIXELS: more[0]} if anomalies else {}
     policy, breakdown = calibration.policy, dict[str, Any]()
     flagged = {name: each[1] for name, each in others.items()}
     breakdown["intervals"] = intervals_of(policy, scores, flagged, model.class_names, is_familiar)
@@ -163,7 +169,10 @@ def score(
             for each in ids.unique().tolist()
         }
     group = None if groups is None else torch.from_numpy(groups.at(sorted(positions)))
-    return Scored(known, unfamiliar, audit, breakdown, group)
+    second = beside and Scored(
+        more[0], {name: each[0][1] for name, each in others.items()}, Audit(), group=group
+    )
+    return Scored(known, unfamiliar, audit, breakdown, group, second)
 
 
 def _subgroup(policy: Policy, scores: Scores, names: Sequence[str] | None) -> Subgroup:
@@ -172,9 +181,10 @@ def _subgroup(policy: Policy, scores: Scores, names: Sequence[str] | None) -> Su
 
 
 def _read(
-    calibration: Calibration, labelled: bool, anomalies: Sequence[int], output: Output
+    calibration: Calibration, labelled: bool, anomalies: Sequence[int], beside: Task | None, output: Output
 ) -> tuple[tuple[Sequence[int], list[Measures]], Scores, list[Tensor]]:
     """A batch's measures and scores. With `anomalies`: which images have one, some pixels' OOD scores, and which those are."""
+    output = output if beside is None else output.kept()
     task, policy, prediction = calibration.task, calibration.policy, output.decided(calibration)
     targets, pixels = output.targets if labelled else None, []
     if labelled and anomalies:
@@ -185,6 +195,7 @@ def _read(
             pixels += [prediction.ood_map[counted][kept], marked[counted][kept]]
     else:
         measures = [task.measure(prediction, targets)]
+        measures += [] if beside is None else [beside.measure(output.predicted(beside), targets)]
     output = replace(output, targets=targets if policy.decides or task.has_one_class else None)
     scores = output.scores(task, prediction, policy.confidences, policy.guarantees.tolerance)
     if targets is not None and policy.sets is not None:
