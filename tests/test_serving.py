@@ -522,6 +522,26 @@ def test_waiting_requests_share_a_batch_fill_the_queue_and_are_answered_on_stopp
     assert sum(gate.sizes) == 8 and len(gate.sizes) <= 3 and not client.thread.is_alive()
 
 
+def test_the_requests_of_clients_that_left_are_not_run(serve, pictures, monkeypatch):
+    (model, (file, *_)), gate, started = pictures, Gate(monkeypatch), threading.Event()
+    monkeypatch.setattr(
+        gate.opened, "wait", lambda seconds, wait=gate.opened.wait: started.set() or wait(seconds)
+    )
+    client = serve(model, max_queue=2)
+    with ThreadPoolExecutor(1) as pool:
+        patient = pool.submit(client.post, file.read_bytes())
+        assert started.wait(30)
+        for _ in range(3):
+            with client.connection() as connection:
+                connection.request("POST", "/predict", file.read_bytes())
+                client.wait_for(queued=2)
+            client.wait_for(queued=1)
+        gate.opened.set()
+        assert patient.result()[0] == 200
+    assert client.post(file.read_bytes())[0] == 200
+    assert gate.sizes == [1, 1] and client.health()["answered"] == 2
+
+
 class Touchy(torch.nn.Linear):
     def forward(self, x):
         if (x == 13).any():

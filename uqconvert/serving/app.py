@@ -77,7 +77,7 @@ def app_for(model: UncertainModel, limits: Limits) -> FastAPI:
             )
         counts["queued"] += 1
         try:
-            jobs = await asyncio.wrap_future(batcher.submit(await _uploads_in(request, limits), maps))
+            jobs = await _answered(request, batcher, await _uploads_in(request, limits), maps)
         finally:
             counts["queued"] -= 1
         counts.update("failed" if job.record is None else "answered" for job in jobs)
@@ -96,6 +96,26 @@ def app_for(model: UncertainModel, limits: Limits) -> FastAPI:
         }
 
     return app
+
+
+async def _answered(request: Request, batcher: Batcher, uploads: list[Upload], maps: bool) -> list[Job]:
+    """A request is dropped if its client leaves while it waits, or else clients that give up would keep the queue full."""
+
+    async def drop_when_left() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        if result.cancel():
+            uploads.clear()
+
+    result = batcher.submit(uploads, maps)
+    answer, watch = asyncio.wrap_future(result), asyncio.create_task(drop_when_left())
+    try:
+        await asyncio.wait([answer])
+    finally:
+        watch.cancel()
+    if answer.cancelled():
+        raise _Refusal(408, "The client left before its turn.", "Wait longer for the reply.")
+    return answer.result()
 
 
 async def _uploads_in(request: Request, limits: Limits) -> list[Upload]:

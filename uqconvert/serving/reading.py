@@ -107,6 +107,8 @@ class Reader:
             )
         elif isinstance(known, AudioPreprocessing):
             self.takes, self._read = "a WAV, FLAC, Ogg or MP3 file", self._recording
+        elif isinstance(known, DetectionPreprocessing):
+            self.takes, self._read = "an image", self._image
         else:
             self.takes, self._read = "an image or a NumPy file", self._image
 
