@@ -1,6 +1,7 @@
 """`min_recall` and `min_precision` hold together with `max_error`, and an ambiguous answer is never accepted."""
 
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -182,3 +183,11 @@ def test_the_trade_says_what_a_calibration_at_each_rate_would_accept():
     looser = Policy.fit(*splits, replace(asked, max_error=0.1), None, NAMES).decide(splits[1]).accepted
     assert trade[0.1].accepted == pytest.approx(looser.float().mean().item(), abs=0.011)
     assert trade[0.02].accepted == 0 < trade[0.02].more_labels and trade[0.1].more_labels == 0
+
+
+@pytest.mark.filterwarnings("ignore:No answer will be accepted")
+def test_a_stricter_rate_never_takes_fewer_labels():
+    for seed in range(10):
+        policy = Policy.fit(scores(20, seed), scores(40, seed + 10), Guarantees(max_error=0.05), None, NAMES)
+        more = [math.inf if each.more_labels is None else each.more_labels for each in policy.trade]
+        assert more == sorted(more, reverse=True)

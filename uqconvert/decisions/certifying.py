@@ -71,9 +71,16 @@ def fit_accept_rule(
         passes = rule.passes(calibration.confidences[name], calibration.scores.predicted)
         return (passes & calibration.eligible).sum().item() / sizes[1]
 
+    def labels_at(rate: float) -> int | None:
+        """Where the answers err too often, the estimate is only a floor. No rate takes fewer labels than a looser one."""
+        assert asked.max_error is not None
+        looser = (each for each in _rates_around(asked.max_error) if each >= rate)
+        found = [replace(asked, max_error=each).labels_to_certify(both, sum(sizes)) for each in looser]
+        return None if None in found else max(filter(None, found))
+
     def trade_at(rate: float) -> Trade:
-        share = share_of(rule_for(other := replace(asked, max_error=rate)))
-        needed = 0 if share else other.labels_to_certify(both, sum(sizes))
+        share = share_of(rule_for(replace(asked, max_error=rate)))
+        needed = 0 if share else labels_at(rate)
         more = None if needed is None else needed and rounded_up(needed - sum(sizes))
         return Trade(max_error=rate, accepted=share, more_labels=more)
 
