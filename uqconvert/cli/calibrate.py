@@ -36,7 +36,6 @@ from uqconvert.messages import note
 from uqconvert.model.state import Calibration, CertifiedDraws
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.report.decision_tables import trade_table
-from uqconvert.tasks import TASKS
 from uqconvert.training.guard import near_chance
 
 
@@ -138,9 +137,7 @@ def calibrate(
     Example: uqconvert calibrate resnet50.pt --val val/ --train train/ --max-error 0.03
     """
     source_flags = SourceFlags(**given(SourceFlags, flags))
-    options = {key: value for task in TASKS.values() for key, value in given(task, flags).items()} | (
-        {"views": True} if views else {}
-    )
+    options = shared.task_options(flags) | ({"views": True} if views else {})
     if path := converted_file(file):
         if options or source_flags != SourceFlags(target=source_flags.target, text=source_flags.text):
             raise UQError(
@@ -308,10 +305,4 @@ def _source(
     return model, output
 
 
-with_flags(
-    calibrate,
-    [
-        *parameters_for(SourceFlags),
-        *(each for task in TASKS.values() for each in parameters_for(task, unset=True)),
-    ],
-)
+with_flags(calibrate, [*parameters_for(SourceFlags), *shared.task_parameters()])

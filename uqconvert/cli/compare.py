@@ -23,7 +23,6 @@ from uqconvert.files.saving import save
 from uqconvert.messages import note
 from uqconvert.model.opening import open_for
 from uqconvert.report.page import write_report
-from uqconvert.tasks import TASKS
 
 
 def compare(
@@ -73,7 +72,7 @@ def compare(
     check_output(output, [source.path])
     check_no_rule_is_lost(output)
     check_report(report)
-    options = {key: value for task in TASKS.values() for key, value in given(task, flags).items()}
+    options = shared.task_options(flags)
     result = comparing.compare(
         source.net,
         data,
@@ -101,13 +100,8 @@ def compare(
         note(f"Saved {result['winner']} as {output}")
     if report:
         write_report(result, report, result.model, result.model and open_for(result.model, val, "val"))
+        note(f"Saved {report}")
     print_result(result, as_json)
 
 
-with_flags(
-    compare,
-    [
-        *parameters_for(SourceFlags),
-        *(each for task in TASKS.values() for each in parameters_for(task, unset=True)),
-    ],
-)
+with_flags(compare, [*parameters_for(SourceFlags), *shared.task_parameters()])

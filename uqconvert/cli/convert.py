@@ -31,7 +31,6 @@ from uqconvert.messages import note
 from uqconvert.methods import method_class
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.options import description_of
-from uqconvert.tasks import TASKS
 from uqconvert.tasks.measures import Measures
 
 Models = Annotated[
@@ -62,7 +61,7 @@ def command_for(name: str) -> Callable[..., None]:
         output = output or Path(f"{sources[0].stem}.{name}.safetensors")
         check_output(output, [source.path for source in sources])
         check_no_rule_is_lost(output)
-        options = {key: value for task in TASKS.values() for key, value in given(task, flags).items()}
+        options = shared.task_options(flags)
         first, before = sources[0].net, None
         if len(sources) == 1 and isinstance(first, UncertainModel) and name == first.method.name == "source":
             has_options = bool(options) or method not in (cls(), first.method)
@@ -102,7 +101,7 @@ def command_for(name: str) -> Callable[..., None]:
 
     data = "" if cls.recipe.data_free else " --data train/ --val val/"
     command.__doc__ = f"{description_of(cls)}\n\nExample: uqconvert {name} resnet50.pt{data}"
-    of_tasks = [parameter for task in TASKS.values() for parameter in parameters_for(task, unset=True)]
+    of_tasks = shared.task_parameters()
     return with_flags(
         command,
         [*parameters_for(cls), *parameters_for(TrainingFlags), *parameters_for(SourceFlags), *of_tasks],

@@ -27,12 +27,7 @@ def evaluate(
         str | None,
         typer.Option(metavar="COLUMN|folder", help="Score the decisions for each of its values too."),
     ] = None,
-    groups: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COLUMN|folder|rows", help="Which examples belong together. Default: as calibrated."
-        ),
-    ] = None,
+    groups: shared.CalibratedGroups = None,
     report: shared.Report = None,
     source: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The source, where the file no longer holds it.")
@@ -77,4 +72,5 @@ def evaluate(
         note("The file no longer holds the source. Pass --source to score it too.")
     if report and is_first_process():
         write_report(result, report, model, test)
+        note(f"Saved {report}")
     print_result(result, as_json)

@@ -32,6 +32,7 @@ from uqconvert.model.opening import learn_schema
 from uqconvert.model.outputs import refuse_outputs
 from uqconvert.model.uncertain import UncertainModel
 from uqconvert.report import require_report
+from uqconvert.tasks import task_class, task_for
 
 
 def load_converted(
@@ -134,16 +135,18 @@ def conversion_settings(flags: SourceFlags, net: nn.Module, table: Path | None =
     """The keywords for `convert`. A table's header, or the first array, says what the model's inputs are."""
     preprocessing: Any = flags.preprocessing() or None
     is_for_images = bool(set(preprocessing or ()) - {"mean", "std"})
+    task = task_for([net], flags.task)
+    has_boxes = task_class(task or "classification").has_boxes
     if takes_text(net, flags) or reads_audio(net):
         preprocessing = (preprocessing or {}) | ({"ignored": flags.ignore} if flags.ignore else {}) or None
-    elif not is_for_images and table is not None and table.exists():
+    elif not (is_for_images or has_boxes) and table is not None and table.exists():
         if table.is_file() and (columns := table_preprocessing(table, flags.target, flags.ignore)):
             preprocessing = replace(columns, **preprocessing or {})
         elif not (reads_images(net) or data_config(net)) and (shape := array_shape(table)):
             preprocessing = {"shape": _with_channels(shape, net), **(preprocessing or {})}
     names = read_class_names(flags.classes) if flags.classes else None
     return {
-        "task": flags.task,
+        "task": task,
         "preprocessing": preprocessing,
         "class_names": names,
         "num_classes": flags.num_classes,
@@ -186,8 +189,12 @@ def check_output(output: Path, sources: Sequence[Path | None]) -> None:
 def check_no_rule_is_lost(output: Path) -> None:
     """For commands that write a model which cannot accept or defer."""
     old = manifest_at(output)
-    if old and old.state.calibration and "acceptance" in old.state.calibration.policy.working_parts():
+    if (
+        old
+        and old.state.calibration
+        and {"acceptance", "recall"} & old.state.calibration.policy.working_parts()
+    ):
         raise UQError(
-            f"{output} holds a rule to accept or defer, and the new model would have none.",
+            f"{output} holds a rule to accept or defer or a certified recall, and the new model would have none.",
             "Choose another file with -o, or delete this one first.",
         )

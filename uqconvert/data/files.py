@@ -20,6 +20,7 @@ from uqconvert.data.preprocessing import (
     TablePreprocessing,
     TextPreprocessing,
 )
+from uqconvert.data.preprocessing.detection import DetectionPreprocessing
 from uqconvert.data.splits import splits_of
 from uqconvert.data.tables import Table, read_grid, with_header
 from uqconvert.data.targets import Masks, Numbers
@@ -76,6 +77,8 @@ def has_split(path: str | Path, split: str, preprocessing: Preprocessing | None 
     if path.is_dir():
         images = folders.subfolder(path, "images")
         return split in (folders.split_folders(path) or (folders.split_folders(images) if images else {}))
+    if isinstance(preprocessing, DetectionPreprocessing):
+        return False
     if path.is_file() and is_array_name(path.name):
         return split in splits_in(path)
     listed = as_label_file(path, read_grid(path)) if path.is_file() and not is_image_name(path.name) else None

@@ -110,7 +110,9 @@ def _is_checkpoint(path: Path) -> bool:
 def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
     if not path.is_file():
         raise UQError(f"{path} does not exist, or is not a file.", "Check the path.")
-    remedy = "If it is a checkpoint, convert it first, as in `uqconvert abnn FILE`."
+    remedy = (
+        "If it is a checkpoint, calibrate or convert it first, as in `uqconvert calibrate FILE --val DIR`."
+    )
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(KEY)
@@ -118,6 +120,11 @@ def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
                 raise UQError(f"{path} was not written by uqconvert.", remedy)
             return text, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
+        if path.suffix.lower() in (".onnx", ".pt2"):
+            raise UQError(
+                f"{path} is an exported graph, which runs without uqconvert.",
+                "Give the .safetensors file that it was exported from.",
+            ) from error
         raise UQError(
             f"{path} is truncated, damaged or not a safetensors file: {brief(error)}.",
             f"Copy it again. {remedy}",

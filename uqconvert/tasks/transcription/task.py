@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from uqconvert.data.base import DataSpec
 from uqconvert.data.preprocessing import Preprocessing
 from uqconvert.data.preprocessing.speech import (
     CTCPreprocessing,
@@ -28,7 +29,7 @@ from uqconvert.engine.graph.inputs import Inputs
 from uqconvert.engine.network import Network
 from uqconvert.errors import UQError
 from uqconvert.metrics import mean
-from uqconvert.options import option
+from uqconvert.options import option, require_extra
 from uqconvert.tasks.base import Task
 from uqconvert.tasks.measures import finite_rows
 from uqconvert.tasks.transcription import alignment
@@ -118,6 +119,11 @@ class Transcription(DecodingTask):
     ) -> tuple[Self, Preprocessing | None]:
         blank = preprocessing.blank if isinstance(preprocessing, CTCPreprocessing) else None
         return replace(self, blank=blank), preprocessing
+
+    def open(self, data: Any, spec: DataSpec, split: str) -> None:
+        """Transcripts are scored only after a pass over the data, which is too late to ask for a library."""
+        if spec.wants_labels:
+            require_extra("audio", "Scoring transcripts", "soundfile", "soxr", "rapidfuzz")
 
     def draws(self, network: Network, inputs: Inputs) -> Iterator[Heard]:
         known = inputs.preprocessing
