@@ -4,6 +4,7 @@ import csv
 import random
 
 import huggingface_hub.constants
+import huggingface_hub.utils
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -16,10 +17,16 @@ SENTIMENTS = ("NEGATIVE", "POSITIVE")
 TAGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
 
 
+def set_offline(monkeypatch, offline):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+    # Before version 1, the client reads that only for a new session.
+    getattr(huggingface_hub.utils, "reset_sessions", lambda: None)()
+
+
 def read_offline(monkeypatch, cache):
     """Models that are asked for by name come from the folder `cache`."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    set_offline(monkeypatch, True)
     # transformers 4 has its own copy of both settings.
     monkeypatch.setattr(transformers.utils.hub, "TRANSFORMERS_CACHE", str(cache), raising=False)
     monkeypatch.setattr(transformers.utils.hub, "_is_offline_mode", True, raising=False)

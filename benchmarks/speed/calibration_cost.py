@@ -58,7 +58,8 @@ def counting(config: Any) -> Iterator[Rows]:
         return embedding(ids, weight, *args, **kwargs)
 
     def counted_linear(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if is_real(x) and len(weight) == config.num_labels:
+        # The detector's products may have the head's shape too.
+        if is_real(x) and isinstance(weight, torch.nn.Parameter) and len(weight) == config.num_labels:
             rows.at_head += len(x)
         return linear(x, weight, *args, **kwargs)
 

@@ -12,7 +12,7 @@ import pytest
 import text_models
 import torch
 from commands import run
-from huggingface_hub import constants, utils
+from huggingface_hub import constants, file_download
 from safetensors.torch import save
 
 import uqconvert as uq
@@ -94,15 +94,16 @@ def hub(server, tmp_path, monkeypatch):
         "ENDPOINT": address,
         "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         "HF_HUB_DISABLE_TELEMETRY": True,
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+        # Older clients have their own copies.
+        monkeypatch.setattr(file_download, name, value, raising=False)
+    assert file_download.hf_hub_url("owner/one", "file").startswith(address)
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-    # Before version 1, the client keeps a session that an earlier test may have made offline.
-    getattr(utils, "reset_sessions", lambda: None)()
+    text_models.set_offline(monkeypatch, False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
@@ -123,7 +124,7 @@ def test_only_the_converted_file_is_fetched_and_it_then_loads_offline(
     name, file, method, server, monkeypatch
 ):
     assert uq.load(name).title == method
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    text_models.set_offline(monkeypatch, True)
     assert uq.load(name).title == method
     assert server.downloaded == [file]
 
@@ -131,7 +132,7 @@ def test_only_the_converted_file_is_fetched_and_it_then_loads_offline(
 def test_offline_each_revision_is_its_own(monkeypatch):
     names = ("hf-hub:owner/one", "hf-hub:owner/one@refs/pr/1")
     online = [uq.load(name).title for name in names]
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    text_models.set_offline(monkeypatch, True)
     assert [uq.load(name).title for name in names] == online == ["source", "mc-dropout"]
     for name in ("owner/one@v3", "owner/two", "owner/two/a.safetensors"):
         with pytest.raises(uq.UQError, match="not in the cache"):

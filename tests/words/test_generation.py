@@ -338,7 +338,7 @@ def test_the_encoder_runs_once_and_the_confidence_is_the_mean_over_the_draws():
 
 def test_the_commands(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    writer(T5).save_pretrained("tiny")
+    writer(T5, tie_word_embeddings=False).save_pretrained("tiny")
     tokenizer().save_pretrained("tiny")
     net = type(writer(T5)).from_pretrained("tiny")
     rows = labelled(converted(net), 300)
@@ -356,7 +356,7 @@ def test_the_commands(tmp_path, capsys, monkeypatch):
     assert "doubtful words" in run(capsys, "predict", file, "test.csv")[1]
     status, out, errors = run(capsys, "evaluate", file, "--data", "test.csv", "--report", "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert status == 0 and "Word ECE" in out and "<script>" not in page and "&lt;script&gt;" in page, errors
+    assert status == 0 and "Word AUROC" in out and "<script>" not in page and "&lt;script&gt;" in page, errors
     assert (
         page.count("</mark><sub>") == sum(word["confidence"] < 0.8 for words in p.words for word in words) > 0
     )
