@@ -21,3 +21,8 @@ def pairs(rows, columns, each=1, fits=lambda row, column: True, whole=(), start=
     for column in (column for column in columns if all(column != other for _, other in chosen)):
         chosen.append((next(row for row in rows if fits(row, column)), column))
     return chosen
+
+
+def half(cases, start=0, always=()):
+    """Every second case, for a property that mostly rests on shared code. A `start` of 1 gives the others."""
+    return [case for at, case in enumerate(cases) if FULL or at % 2 == start or case in always]

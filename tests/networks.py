@@ -80,7 +80,7 @@ def fused_norms():
 def vit():
     import timm
 
-    return timm.create_model("test_vit", img_size=32, num_classes=4)
+    return timm.create_model("test_vit", img_size=32, num_classes=4, depth=3)
 
 
 class Branching(nn.Module):

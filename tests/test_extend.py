@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import run
+from grids import half
 from method_table import FIRST_CASE_OF_METHOD
 from networks import TinyResNet, batch, filled, small_cnn
 
@@ -86,7 +87,7 @@ def test_a_method_that_is_not_registered_is_not_found_or_saved(installed, tmp_pa
         uq.save(model, tmp_path / "model.safetensors")
 
 
-@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
+@pytest.mark.parametrize("method", half(FIRST_CASE_OF_METHOD, 1))
 def test_the_packages_own_methods_keep_the_contract(method):
     options = FIRST_CASE_OF_METHOD[method].options_for(net := filled(small_cnn()))
     given = (net, batch((3, 8, 8), 48)) if "partner" in options else ()

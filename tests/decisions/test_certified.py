@@ -137,7 +137,11 @@ def test_weights_that_were_rounded_stay_uncertified_until_they_are_calibrated(tm
 
 @pytest.mark.parametrize(
     ("method", "options", "ending"),
-    [("mc-dropout", {}, "onnx"), ("source", {"views": True}, "pt2"), ("moments", {"views": True}, "pt2")],
+    [
+        ("mc-dropout", {}, "onnx"),
+        ("source", {"views": True}, "pt2"),
+        *[("moments", {"views": True}, "pt2")] * FULL,
+    ],
 )
 def test_an_export_after_mean_draws_decides_as_the_model_does(method, options, ending, tmp_path):
     # An export takes its time for each operator of each draw.

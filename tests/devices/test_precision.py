@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from grids import FULL
+from grids import FULL, half
 from method_table import FIRST_CASE_OF_METHOD, fit, fitted
 from networks import TinyResNet, batch, filled, labelled, mlp, small_cnn
 from tensor_float import TensorFloat32
@@ -89,7 +89,7 @@ def test_a_fine_tune_in_float16_ends_near_one_in_float32(method, weights, tmp_pa
     assert_close(*(model.predict(batch((6,))).probs for model in models), atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
+@pytest.mark.parametrize("method", half(FIRST_CASE_OF_METHOD, 0, ("moments",)))
 def test_every_self_check_allows_for_tensor_float_32(method, tmp_path):
     net, case, x = filled(NETWORK()), FIRST_CASE_OF_METHOD[method], batch(SHAPE)
     exact = uq.convert(net, method, example_input=x, **case.options_for(net))

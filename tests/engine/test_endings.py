@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from grids import half
 from method_table import FIRST_CASE_OF_METHOD, fit
 from networks import batch, filled, labelled, mlp, segmenter
 from torch import nn
@@ -88,7 +89,7 @@ def test_every_ending_gives_the_model_of_its_logits_and_stays_a_drop_in(name, wr
 
 
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
-@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
+@pytest.mark.parametrize("method", half(FIRST_CASE_OF_METHOD, 1))
 def test_every_method_fits_saves_and_scores_a_network_that_ends_in_softmax(method, tmp_path):
     body, shape = filled(mlp()), (6,)
     options = FIRST_CASE_OF_METHOD[method].options_for(Ended(body, same))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from grids import half
 from method_table import FIRST_CASE_OF_METHOD, fitted
 from networks import Branching, TinyResNet, batch, filled
 from torch.testing import assert_close
@@ -43,7 +44,7 @@ def test_features_are_the_sources_whatever_the_draws(method, views, plain):
         assert_close(prediction.probs, model.predict(X, samples, seed).probs, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
+@pytest.mark.parametrize("method", half(FIRST_CASE_OF_METHOD, 0, ("duo",)))
 def test_every_method_gives_the_same_features_on_both_paths(method):
     model = fitted(FIRST_CASE_OF_METHOD[method], filled(TinyResNet()), (3, 8, 8))
     fast, plain = (with_features(model, WANTED, X, seed=plain, plain=bool(plain))[1] for plain in (0, 1))

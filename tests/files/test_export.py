@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from commands import run
-from grids import FULL
+from grids import FULL, half
 from method_table import CASES, FIRST_CASE_OF_METHOD, fitted
 from networks import Branching, TinyResNet, batch, filled, mlp, segmenter, small_cnn, vit
 from torch import nn
@@ -41,7 +41,7 @@ def check(model, path, shape, names=CLASS_OUTPUTS, **settings):
 WITH_OWN_OPERATORS = ("abnn-element", "batch-ensemble", "laplace", "moments", "packed")
 
 
-@pytest.mark.parametrize("name", [*FIRST_CASE_OF_METHOD, "abnn-element"])
+@pytest.mark.parametrize("name", half([*FIRST_CASE_OF_METHOD, "abnn-element"], 0, WITH_OWN_OPERATORS))
 def test_every_method_matches_its_export(name, tmp_path):
     case, ending = CASES[name], "onnx" if FULL or name in WITH_OWN_OPERATORS else "pt2"
     model = fitted(case, filled(small_cnn()), (3, 8, 8))
@@ -123,7 +123,7 @@ def test_shared_weights_are_stored_once(method, tmp_path):
         *(nn.Flatten(), nn.Linear(256, 4)),
     )
     model = uq.convert(filled(net), method, example_input=batch((3, 3, 3)), start="all")
-    uq.export(model, tmp_path / "model.onnx", samples=4)
+    uq.export(model, tmp_path / "model.onnx", samples=2)
     assert (tmp_path / "model.onnx").stat().st_size < 1.1 * sum(p.nbytes for p in net.parameters())
 
 

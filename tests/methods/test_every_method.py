@@ -7,7 +7,7 @@ import pytest
 import torch
 from every_task import JOBS
 from grids import FULL, pairs
-from method_table import CASES, FIRST_CASE_OF_METHOD, WITH_CODE_FOR_TASKS, fit
+from method_table import CASES, FIRST_CASE_OF_METHOD, fit
 from networks import NETWORKS, batch, filled, labelled
 from torch.testing import assert_close
 
@@ -129,9 +129,16 @@ def test_save_and_load_round_trip(run, tmp_path):
 
 
 TASKS = [name for name in JOBS if name not in ("classification", "tokens")]
+# The closed forms have code for each task, and a duo refuses most. The other two meet more tasks than the rest.
+SERVED = sorted(
+    {
+        *pairs(FIRST_CASE_OF_METHOD, TASKS, 1, whole=("duo", "laplace", "moments")),
+        *pairs(("ensemble", "hmc"), TASKS, 3),
+    }
+)
 
 
-@pytest.mark.parametrize(("method", "name"), pairs(FIRST_CASE_OF_METHOD, TASKS, 1, whole=WITH_CODE_FOR_TASKS))
+@pytest.mark.parametrize(("method", "name"), SERVED)
 def test_every_method_serves_other_tasks(method, name, tmp_path):
     job, case = JOBS[name], FIRST_CASE_OF_METHOD[method]
     x, net = job.inputs(), job.net()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from grids import half
 from method_table import FIRST_CASE_OF_METHOD, fit, fitted
 from networks import batch, filled, labelled, mlp, segmenter, small_cnn
 from torch import nn
@@ -115,7 +116,7 @@ def calls(model, x, y, folder):
     yield lambda: uq.export(model, folder / "model.pt2", x)
 
 
-@pytest.mark.parametrize("method", FIRST_CASE_OF_METHOD)
+@pytest.mark.parametrize("method", half(FIRST_CASE_OF_METHOD))
 def test_no_wrong_input_ends_in_a_raw_error(method, tmp_path):
     model = fitted(FIRST_CASE_OF_METHOD[method], NET, (6,))
     for wrong in WRONG.values():

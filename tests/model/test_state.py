@@ -10,7 +10,7 @@ from dataclasses import FrozenInstanceError, replace
 import pandas as pd
 import pytest
 import torch
-from grids import pairs
+from grids import half, pairs
 from method_table import FIRST_CASE_OF_METHOD, fit, fitted
 from networks import batch, filled, labelled, mlp
 from safetensors.torch import load, save
@@ -148,7 +148,7 @@ def test_noise_off_holds_in_its_own_thread_only():
     assert [each.result() for each in held] == [0, 0]
 
 
-@pytest.fixture(scope="module", params=FIRST_CASE_OF_METHOD)
+@pytest.fixture(scope="module", params=half(FIRST_CASE_OF_METHOD, 1, ("ensemble", "packed")))
 def each_method(request):
     """Calibrated, and shared: a test takes a copy."""
     return uq.calibrate(fitted(FIRST_CASE_OF_METHOD[request.param], NET, (6,)), VAL)

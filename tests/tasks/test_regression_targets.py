@@ -256,7 +256,7 @@ def test_a_converted_model_its_file_and_its_export_stop_at_zero(method, tmp_path
 
     x = randn(3000, 2)
     y = (x + randn(3000, 2, seed=1)).relu()
-    model = uq.calibrate(uq.convert(make(), method, task="regression"), (x[:1000], y[:1000]))
+    model = uq.calibrate(uq.convert(make(), method, task="regression"), (x[:1000], y[:1000]), samples=3)
     uq.save(model, tmp_path / "m.safetensors")
     p = uq.load(tmp_path / "m.safetensors", make()).predict(x[1000:])
     assert p.prediction_set[0].min() == p.interval(0.9)[0].min() == 0

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torchvision
 import transformers
-from grids import FULL
+from grids import FULL, half
 from method_table import CASES, fit
 from text_models import backend, folder, network, reviews, tagger, tokenizer
 from torch import nn
@@ -127,7 +127,7 @@ def test_a_network_that_reads_its_padding_always_gets_the_same(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
-@pytest.mark.parametrize("name", ON_TEXT)
+@pytest.mark.parametrize("name", half(ON_TEXT, 1, (*REFUSED, "abnn", "moments", "laplace")))
 def test_every_method_learns_from_text_and_padding_changes_nothing(tmp_path, name):
     case = CASES[name]
     if case.method in REFUSED:

@@ -6,12 +6,15 @@ from pathlib import Path
 import onnxruntime
 import pytest
 import torch
+from grids import FULL
 from text_models import backend, network, reviews, tagger
 from tokenizers import Tokenizer
 from torch import nn
 
 import uqconvert as uq
 
+# ONNX is translated from the same captured program.
+ENDINGS = ["onnx", *["pt2"] * FULL]
 TEXTS = [
     "fine",
     "Annas met in Parisville and the story was very dull and the film was a bad story " * 2,
@@ -48,7 +51,7 @@ def test_decisions_on_text_of_any_length_with_the_tokenizer_in_the_file(tmp_path
     assert Tokenizer.from_str(stored).encode("fine").ids == [2, 8, 3]
 
 
-@pytest.mark.parametrize("ending", ["onnx", "pt2"])
+@pytest.mark.parametrize("ending", ENDINGS)
 def test_dropout_on_tokens_of_any_length_from_an_example_without_padding(tmp_path, ending):
     model = uq.convert(tagger(num_hidden_layers=1), "mc-dropout", tokenizer=backend())
     uq.export(model, path := tmp_path / f"a.{ending}", model.preprocess("fine"), samples=2)
@@ -67,7 +70,7 @@ def images(*head):
     return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3), *head)
 
 
-@pytest.mark.parametrize("ending", ["onnx", "pt2"])
+@pytest.mark.parametrize("ending", ENDINGS)
 def test_images_of_any_size(tmp_path, ending):
     net = images(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
     model = uq.convert(net, "abnn", example_input=torch.randn(2, 3, 24, 24))

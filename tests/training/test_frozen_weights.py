@@ -1,5 +1,6 @@
 import pytest
 import torch
+from grids import half
 from method_table import CASES, fit
 from networks import TinyResNet, batch, filled, labelled, mlp
 from torch import nn
@@ -45,9 +46,10 @@ def frozen(source):
     return {name for name, parameter in source.named_parameters() if not parameter.requires_grad}
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, case in CASES.items() if case.method not in ("packed", "duo")]
-)
+ON_ADAPTERS = [name for name, case in CASES.items() if case.method not in ("packed", "duo")]
+
+
+@pytest.mark.parametrize("name", half(ON_ADAPTERS, 0, ("abnn-element", "batch-ensemble-norms", "mcbn")))
 def test_no_method_changes_a_frozen_weight_or_its_statistics(name, tmp_path, monkeypatch):
     monkeypatch.setattr("uqconvert.training.finetuning.should_freeze", lambda *_: False)
     source, case = adapted(), CASES[name]
