@@ -178,12 +178,33 @@ def test_regression_flags_rays_holes_and_a_constant_column_that_moved():
     assert (ray.diff() > 0).all() and ray.isfinite().all()
 
 
+def with_rare_categories(rows, seed, unit):
+    """A sixth of the rows are in one of 16 categories."""
+    generator = torch.Generator().manual_seed(seed)
+    flags = torch.rand(rows, 16, generator=generator) < 0.01
+    return torch.cat([torch.randn(rows, 4, generator=generator), unit * flags], 1)
+
+
+@pytest.mark.parametrize("unit", [0.02, 1, 10, 3000])
+def test_rare_categories_do_not_hide_a_shift_and_a_wild_value_in_one_is_caught(unit):
+    def rows(x):
+        return replace(table(x[:, :4]), features=table(x[:, :4]).features | {"input": x})
+
+    known = [rows(with_rare_categories(count, seed, unit)) for seed, count in enumerate((1000, 200, 400))]
+    x = with_rare_categories(100, 3, unit)
+    for columns, by in ((slice(4), 3), (slice(4, 5), 100 * unit)):
+        moved = x.clone()
+        moved[:, columns] += by
+        assert caught("auto", *known, rows(moved)) > 0.9
+
+
 def test_pixels_have_only_the_head():
     def pixels(seed, shift=0.0):
         return replace(observed(2000, seed, shift=shift, names=("head",)), group=torch.arange(2000) // 4)
 
     # The made-up probabilities say nothing here, so the features alone must carry the sum, at their low weight.
-    assert caught("auto", pixels(1), pixels(2), pixels(3), pixels(4, shift=8)) > 0.95
+    for shift, share in ((3, 0.7), (8, 0.95)):
+        assert caught("auto", pixels(1), pixels(2), pixels(3), pixels(4, shift=shift)) > share
     assert {key.partition(".")[0] for key in fitted("auto", pixels(1))[1]} == {"gen", "head", "size"}
 
 

@@ -75,9 +75,9 @@ class _ClusterFitter:
         self.sample.add(observation.feature(INPUT), observation)
 
     def state(self) -> State:
-        rows = self.sample.pool(unit_length=False).rows
+        (rows, _, _), units = self.sample.table()
         mean = rows.mean(0)
-        scale = column_scale(mean, rows.std(0, correction=0))
+        scale = units.where(units > 0, column_scale(mean, rows.std(0, correction=0)))
         rows = (rows - mean) / scale
         # The mean and the scale take the room of four centres in half precision.
         most = max(min(_MOST_CLUSTERS, self.budget_bytes // (2 * rows.shape[1]) - 4), 1)

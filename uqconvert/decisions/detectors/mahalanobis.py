@@ -145,12 +145,20 @@ class _EarlyFitter:
     detector: EarlyFeatures
     budget_bytes: int
     stages: int = 0
+    is_table: bool = False
     sample: DistinctRows = field(default_factory=DistinctRows)
 
     def add(self, observation: Scores) -> None:
         self.stages = sum(name in observation.features for name in EARLY_STAGES)
+        self.is_table = not self.stages and INPUT in observation.features
         self.sample.add(self.detector.rows(observation), observation)
 
     def state(self) -> State:
-        state = fit_gaussians(self.sample.pool(self.stages > 0), self.budget_bytes, not self.stages)
+        if self.is_table:
+            pool, units = self.sample.table()
+            state = fit_gaussians(pool, self.budget_bytes, standardise=True)
+            # A constant column has the least variance, in which one unit is then one standard deviation.
+            state["scale"] = (units / state["variance"].sqrt()).float().where(units > 0, state["scale"])
+        else:
+            state = fit_gaussians(self.sample.pool(self.stages > 0), self.budget_bytes, not self.stages)
         return state | {"stages": torch.tensor(self.stages)}

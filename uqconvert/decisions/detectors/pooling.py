@@ -81,13 +81,25 @@ class DistinctRows:
 
     def pool(self, unit_length: bool) -> Pool:
         """The sampled rows in float64, without copies or lone values. `unit_length` says that no row can lie far away."""
+        pool = self._distinct()
+        _replace_lone_values(pool.rows, _LONE_SHARE_OF_FEATURE if unit_length else 1 / FEWEST_POOLED)
+        return pool
+
+    def table(self) -> tuple[Pool, Tensor]:
+        """As `pool`, for a table's rows, whose sparse columns are made constant. Also returns `_sparse_units`."""
+        pool = self._distinct()
+        units = _sparse_units(pool.rows)
+        pool.rows[:, units > 0] = pool.rows.median(0).values[units > 0]
+        _replace_lone_values(pool.rows, 1 / FEWEST_POOLED)
+        return pool, units
+
+    def _distinct(self) -> Pool:
         if not self._parts:
             raise TooFewExamples(0)
         self._shrink()
         pool = self._parts[0]
         pool = pool._replace(rows=pool.rows.double())
         pool = pool.at(_without_copies(pool.rows))
-        _replace_lone_values(pool.rows, _LONE_SHARE_OF_FEATURE if unit_length else 1 / FEWEST_POOLED)
         if pool.example_count() < FEWEST_POOLED:
             raise TooFewExamples(pool.example_count())
         return pool
@@ -130,6 +142,18 @@ def _replace_lone_values(rows: Tensor, share: float) -> None:
             lone = (squares > limit * squares.mean(0)) & (values != medians[columns])
             rows[:, columns] = values.where(~lone, medians[columns])
             columns = columns[lone.any(0)]
+
+
+def _sparse_units(rows: Tensor) -> Tensor:
+    """For a column that is nearly always one value, the power of ten above its other values' distance. Else 0.
+
+    In standard deviations, a rare category lies so far out that its familiar rows would take all the false alarms.
+    A column that one row sets gets no unit, which would tell of that row.
+    """
+    apart = (rows - rows.median(0).values).abs()
+    others = (apart > 0).sum(0)
+    units = 10 ** apart.where(apart > 0, torch.nan).nanmedian(0).values.log10().ceil()
+    return units.where((others > 1) & (others * (_FAR_SQUARED + 1) < len(rows)), 0)
 
 
 def column_scale(mean: Tensor, std: Tensor) -> Tensor:
