@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from uqconvert.calibration.checks import warn_if_all_deferred, warn_if_all_the_same, warn_of_absent_classes
+from uqconvert.calibration.checks import (
+    warn_if_all_deferred,
+    warn_if_all_the_same,
+    warn_if_copies_are_flagged,
+    warn_of_absent_classes,
+)
 from uqconvert.calibration.detection import Detection, fit_detector
 from uqconvert.calibration.settling import always_made
 from uqconvert.calibration.splitting import (
@@ -195,6 +200,8 @@ def fit_decisions(
             batches += _fit_policy(outputs, rest, guarantees, detection, tasks)
         if groups is None and guarantees.accepts:
             require_kept_row_by_row(model, given)
+        if groups is None:
+            warn_if_copies_are_flagged(model, given)
         if device is not None:
             model.to(home)
     return data, in_order(batches)
