@@ -61,6 +61,13 @@ def predicted(task, logits):
     return task.combine([Draws(logits[None])])
 
 
+@pytest.mark.parametrize(
+    ("mix", "has_offsets"), [([0.3, 0.2, 0.3, 0.2], False), ([0.45, 0.05, 0.45, 0.05], True)]
+)
+def test_a_difference_that_is_clear_but_slight_gets_no_offsets(mix, has_offsets):
+    assert bool(fitted(Classification, *mixed(20_000, mix)).offsets) == has_offsets
+
+
 def test_offsets_recover_the_log_of_the_class_mix():
     mix = [0.7, 0.2, 0.07, 0.03]
     logits, y = mixed(20000, mix)

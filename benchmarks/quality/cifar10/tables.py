@@ -51,7 +51,7 @@ def cells(name: str, result: dict[str, Any], source: dict[str, Any]) -> list[str
         f"{calibrated['ece']:.3f}",
     )
     if name == "source":
-        return [name, accuracy, f"{raw['nll']:.3f}", *[""] * 8, "1.0", ""]
+        return [name, f"{100 * raw['accuracy']:.2f}", f"{raw['nll']:.3f}", *[""] * 8, "1.0", ""]
     if name in ("source + temperature", WITH_VIEWS):
         return [
             name,

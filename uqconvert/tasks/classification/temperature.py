@@ -25,6 +25,8 @@ _SIZE_OF_SCORES, _SIZE_OF_LOGITS, _LEAST_SIZE = 0.5, 2.0, 1e-5
 _CLEAR = 3.0
 # Offsets come in over this much more evidence. A jump would decide between levels of noise, or against the source.
 _RAMP = 3.0
+# They must also gain this share of the NLL. Data that is collected in lots has quirks, and in a large sample those are clear.
+_WORTHWHILE = 0.05
 _OFFSET_WIDTHS = torch.tensor([0.125, 0.25, 0.5, 1.0, 2.0], dtype=torch.float64)
 _LEFT_OUT, _STEP = -1e4, 0.01
 
@@ -152,12 +154,13 @@ class _Data:
         seen = counts > 0
         # The data has no say on a class that it lacks, so the others are compared among themselves.
         absent = torch.tensor(0.0) if self.has_zero else _LEFT_OUT * ~seen[:, 0]
-        expected, variance = _total(
+        expected, variance, entropy = _total(
             [part.moments(fit.temperature, fit.shift + absent) for part in self.parts]
         )
         evidence, widths = _evidence(counts - expected, variance, seen)
         # Of many labels, one would pass by chance.
-        trust = ((evidence - _CLEAR - math.log(len(evidence))) / _RAMP).clamp(0, 1)
+        needed = (_WORTHWHILE * entropy.sum(0)).clamp_min(_CLEAR + math.log(len(evidence)))
+        trust = ((evidence - needed) / _RAMP).clamp(0, 1)
         if not trust.any():
             return fit
         free = self._of_outputs(seen & (trust > 0))
@@ -268,9 +271,10 @@ class _Batch:
         return (self.labels.reshape(len(self.labels), 1, -1) == classes).float()
 
     def moments(self, temperature: float, shift: Tensor | float) -> Tensor:
-        """The mean and the variance of each class's count, were the probabilities right."""
+        """The mean and the variance of each class's count, and its part of the NLL, were the probabilities right."""
         probs = _by_choice(self._log_probs(temperature, shift)).exp().sum(0)
-        return torch.stack([probs, probs * (1 - probs)]).mul(self.kept.reshape(len(probs), 1, -1)).sum(1)
+        terms = [probs, probs * (1 - probs), torch.special.entr(probs)]
+        return torch.stack(terms).mul(self.kept.reshape(len(probs), 1, -1)).sum(1)
 
     def gradient(self, fit: _Fit) -> tuple[Tensor, Tensor, Tensor]:
         """The summed NLL, and its slopes in log T and in each logit. By hand, since callers may forbid autograd."""
