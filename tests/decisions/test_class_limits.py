@@ -48,6 +48,7 @@ def source():
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore::uqconvert.UQWarning")
+@pytest.mark.usefixtures("no_trade")
 def test_all_the_limits_hold_at_once_over_many_splits(asked, ties):
     asked, population, broken, shares = (
         Guarantees(assurance=ASSURANCE, **asked),

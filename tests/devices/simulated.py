@@ -6,7 +6,9 @@ It cannot be taken out of a process again, so `test_simulated.py` starts one for
 """
 
 import os
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torchgen
@@ -138,30 +140,44 @@ def _held(tensor):
     return tensor.held if isinstance(tensor, SimulatedTensor) else tensor
 
 
-def _check(operator, args, kwargs):
-    if operator.name().removeprefix("aten::") in NOT_ON_MPS:
+@cache
+def _facts(operator):
+    """Looking them up at each call takes longer than most operators do."""
+    schema = operator._schema
+    return SimpleNamespace(
+        on_mps=operator.name().removeprefix("aten::") not in NOT_ON_MPS,
+        copies=operator in COPYING,
+        indexes=operator in INDEXING,
+        writes=schema.is_mutable,
+        aliases=any(each.alias_info is not None for each in (*schema.arguments, *schema.returns)),
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+    )
+
+
+def _check(operator, facts, args, kwargs):
+    if not facts.on_mps:
         raise NotImplementedError(f"MPS has no kernel for {operator}.")
     if kwargs.get("generator") is not None:
         raise RuntimeError("A generator of the processor's cannot draw on the simulated device.")
-    if operator in COPYING:
+    if facts.copies:
         return
-    written = args[0] if operator._schema.is_mutable else None
+    written = args[0] if facts.writes else None
 
     def check(value):
         if value.is_cpu and (value.ndim or value is written):
             raise RuntimeError(f"{operator} got tensors on both the simulated device and the processor.")
 
-    _each(check, args[:1] + args[2:] if operator in INDEXING else (*args, *kwargs.values()))
+    _each(check, args[:1] + args[2:] if facts.indexes else (*args, *kwargs.values()))
 
 
 def _run(operator, *args, **kwargs):
     if operator is aten._has_compatible_shallow_copy_type.default:
         return type(args[0]) is type(args[1])
-    _check(operator, args, kwargs)
+    _check(operator, facts := _facts(operator), args, kwargs)
     plain, options = _each(_held, args), {name: _each(_held, each) for name, each in kwargs.items()}
     leaves = options.get("device") is not None and options["device"].type == "cpu"
     options |= {"device": "cpu"} if "device" in options else {}
-    if torch.Tag.nondeterministic_seeded in operator.tags:
+    if facts.is_random:
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(generator.get_state())
             result = operator(*plain, **options)
@@ -172,7 +188,8 @@ def _run(operator, *args, **kwargs):
         return args[0]
     if leaves or result is None:
         return result
-    return return_and_correct_aliasing(operator, args, kwargs, _each(SimulatedTensor, result))
+    result = _each(SimulatedTensor, result)
+    return return_and_correct_aliasing(operator, args, kwargs, result) if facts.aliases else result
 
 
 def _from_python_values(make):

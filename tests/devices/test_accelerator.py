@@ -34,6 +34,8 @@ DEVICE = resolve_device(os.environ.get("UQCONVERT_TEST_DEVICE", "auto"))
 pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="no accelerator")
 SHAPE, METHODS = (3, 8, 8), {"source": Case("source"), **FIRST_CASE_OF_METHOD}
 QUICK = {"epochs": 1, "batch_size": 12, "progress": False}
+# The simulated device takes its time for each operator of each draw.
+FEW_DRAWS = {} if FULL else {"samples": 2}
 
 
 def serves(method, name):
@@ -58,7 +60,7 @@ def test_a_model_that_is_fitted_on_the_device_draws_the_same_on_the_processor(
     model = uq.convert(net, method, example_input=x, task=job.task, **case.options_for(job.net()))
     uq.finetune(model, job.data(), device=DEVICE, **QUICK)
     tolerance = {"tolerance": 0.5} if model.task.tolerance_means else {}
-    uq.calibrate(model, job.data(40, seed=3), max_error=0.9, **tolerance)
+    uq.calibrate(model, job.data(40, seed=3), max_error=0.9, **tolerance, **FEW_DRAWS)
     assert model.device == model.predict(x).aleatoric.device == DEVICE
     assert uq.evaluate(model, job.data(8))["model"]["nll"] is not None
     uq.save(model, tmp_path / "model.safetensors")
@@ -92,7 +94,7 @@ def test_a_transformer_is_fine_tuned_on_the_device_and_comes_back(method):
 def test_the_options_of_regression(options):
     job = JOBS["regression"]
     model = uq.convert(job.net().to(DEVICE), "mc-dropout", task="regression", **options)
-    uq.calibrate(uq.finetune(model, job.data(), device=DEVICE, **QUICK), job.data(seed=3))
+    uq.calibrate(uq.finetune(model, job.data(), device=DEVICE, **QUICK), job.data(seed=3), **FEW_DRAWS)
     prediction, (x, y) = model.predict(job.inputs(48, 2)), job.data()
     low, high = prediction.interval(0.9)
     assert (low < high).all() and prediction.distribution.log_prob(y).isfinite().all()
@@ -202,8 +204,9 @@ def structured(name, method, folder):
 def test_a_task_without_a_likelihood_is_fitted_and_scored_on_the_device(name, tmp_path):
     model, data, inputs = structured(name, "batch-ensemble", tmp_path)
     uq.finetune(model.to(DEVICE), data[:4], device=DEVICE, **QUICK)
-    uq.calibrate(model, data[4:], **{"min_precision": 0.5} if name == "detection" else {})
-    assert uq.evaluate(model, data[4:])["model"] and uq.rank(model, data[4:], "label-error", 1) is not None
+    uq.calibrate(model, data[4:], **FEW_DRAWS, **{"min_precision": 0.5} if name == "detection" else {})
+    test = data[4:12]
+    assert uq.evaluate(model, test)["model"] and uq.rank(model, test, "label-error", 1) is not None
     there = model.predict(model.preprocess(inputs)).confidence
     assert there.device == model.device
     here = model.cpu().predict(model.preprocess(inputs)).confidence

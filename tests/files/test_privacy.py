@@ -191,9 +191,8 @@ def test_texts_are_not_shipped(public, tmp_path):
     reviews = [(text, label) for text, label in text_models.reviews(200) if len(text.split()) > 8]
     texts, tokenizer = [text for text, _ in reviews], text_models.tokenizer()
     example = dict(tokenizer(texts[:2], padding=True, return_tensors="pt"))
-    model = uq.convert(
-        text_models.network(), "source", example_input=example, tokenizer=tokenizer, public_example=public
-    )
+    net = text_models.network(num_hidden_layers=1)
+    model = uq.convert(net, "source", example_input=example, tokenizer=tokenizer, public_example=public)
     uq.calibrate(model, text_models.write_csv(folder / "notes.csv", reviews))
     for suffix in (".safetensors",) if public else (".safetensors", ".pt2"):
         file = shipped(model, tmp_path / f"m{suffix}")

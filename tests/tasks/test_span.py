@@ -196,7 +196,8 @@ def test_conversions_learn_and_give_each_word_a_spread(method, tmp_path):
 
 
 def test_the_export_decides_as_the_model_does_and_defers_what_passes_a_window(tmp_path):
-    model = uq.convert(bert(), "source", tokenizer=tokenizer(), preprocessing={"max_length": 30})
+    net = network("BertForQuestionAnswering", num_hidden_layers=1)
+    model = uq.convert(net, "source", tokenizer=tokenizer(), preprocessing={"max_length": 30})
     rows = [row for row in questions(500) if len(row["context"].split()) < 20]
     taught = [row | {"answers": [text]} for row, text in zip(rows, answers(model, rows).text, strict=True)]
     uq.export(uq.calibrate(model, taught, max_error=0.1), tmp_path / "m.onnx", decisions=True)
