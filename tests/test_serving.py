@@ -426,6 +426,14 @@ def test_uploads_have_limits_of_size_and_time(serve, pictures):
     assert client.post(iter([pictures[1][0].read_bytes()]))[0] == 200 and client.health()["queued"] == 0
 
 
+def test_a_text_past_the_requests_tokens_fails_alone(serve):
+    status, rows = serve(text_model(text_models.tagger()), max_tokens=100).post(
+        ["in " * 60, "in " * 61, "Anna met"]
+    )
+    assert status == 207 and ["error" in row for row in rows] == [False, True, False]
+    assert "Row 1 has 63 tokens" in rows[1]["error"] and "--max-tokens" in rows[1]["error"]
+
+
 def test_small_files_that_unpack_to_much_are_refused_unread(serve, pictures, monkeypatch):
     client, side = serve(pictures[0], max_unpacked_megabytes=1), 1100
     zeros, zipped = np.zeros((side, side), np.uint8), {"compression": "zlib"}

@@ -14,6 +14,9 @@ class Limits:
         above=0,
     )
     max_inputs: int = option(64, "The most inputs in one request.", at_least=1)
+    max_tokens: int = option(
+        2**17, "The most tokens that the model reads of one request's texts.", at_least=1
+    )
     max_queue: int = option(64, "The most requests that are held at once. Others get status 503.", at_least=1)
     max_upload_seconds: float = option(60.0, "The longest that an upload may take.", above=0)
     drift_window: int = option(1000, "How many of the latest inputs are tested for drift.", at_least=1)

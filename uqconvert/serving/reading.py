@@ -134,7 +134,7 @@ class Reader:
 
     def read(self, uploads: Sequence[Upload]) -> list[Input]:
         """The inputs in their order. It raises only for too many."""
-        room, inputs = Room(self.limits.max_unpacked_megabytes), list[Input]()
+        room, inputs = Room(self.limits.max_unpacked_megabytes, self.limits.max_tokens), list[Input]()
         for upload in uploads:
             whole = _attempt(upload.name, partial(self._read, upload, room))
             if isinstance(whole.error, TooManyInputs):
@@ -192,6 +192,7 @@ class Reader:
             if isinstance(item, list) and len(item) == 2 and len(columns) == 1:
                 raise UQError("Row 0 is a pair, and the model takes single texts.", "Send each as a string.")
             (example,) = self.preprocessing.examples_in(data)
+            room.take_tokens(self.preprocessing.length(example))
             return example
 
         inputs = self._each(upload, self._list_in(upload), read)

@@ -40,10 +40,20 @@ class Upload(NamedTuple):
 
 
 class Room:
-    """The memory that one request's files may still unpack to. A file that does not fit takes none of it."""
+    """The memory that one request's files may still unpack to, and its tokens. An input that does not fit takes none."""
 
-    def __init__(self, megabytes: float) -> None:
+    def __init__(self, megabytes: float, tokens: int) -> None:
         self.megabytes, self.left = megabytes, megabytes * 1e6
+        self.tokens = self.tokens_left = tokens
+
+    def take_tokens(self, count: int) -> None:
+        """A tagger cuts no text, so one upload could otherwise hold the model for hours."""
+        if count > self.tokens_left:
+            raise UQError(
+                f"Row 0 has {count:,} tokens, and a request's texts may have {self.tokens:,} in all.",
+                "Send fewer or shorter texts, or start the server with a larger --max-tokens.",
+            )
+        self.tokens_left -= count
 
     def take(self, upload: Upload, size: float) -> None:
         if size > self.left:
