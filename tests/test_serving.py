@@ -364,7 +364,7 @@ def test_records_of_a_prediction(sentiment, pictures):
 def test_bad_bodies_get_a_cause_and_a_remedy(serve, sentiment):
     client = serve(sentiment, max_inputs=3)
     for body in (
-        b"",
+        b" ",
         b"[",
         b"\xff\xfe\xfd",
         b"[" * 100_000,
@@ -384,6 +384,11 @@ def test_bad_bodies_get_a_cause_and_a_remedy(serve, sentiment):
     for kind in ("multipart/form-data", "multipart/form-data; boundary=cut"):
         assert client.send("POST", "/predict", b"no form", {"Content-Type": kind})[0] == 422
     assert client.form([])[0] == 422 and client.post(["\ufeffgood"])[0] == 200
+
+
+def test_an_empty_body_is_told_what_to_send(serve, pictures):
+    status, reply = serve(pictures[0]).post(b"")
+    assert status == 422 and "is empty. Send an image" in reply["detail"]
 
 
 def test_no_other_text_stands_in_for_a_missing_one(serve, sentiment):
@@ -627,6 +632,9 @@ def test_the_page_loads_only_from_the_server(serve, pictures):
     assert len(links) == 4 and all(
         re.match(r"/\w", link) and client.send("GET", link)[0] == 200 for link in links
     )
+    with client.connection() as connection:
+        connection.request("GET", "/")
+        assert connection.getresponse().getheader("location") == "docs"
     assert list(client.send("GET", "/openapi.json")[1]["paths"]) == ["/predict", "/health"]
 
 

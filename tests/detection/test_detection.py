@@ -163,6 +163,7 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     scorer.evaluate(), scorer.accumulate(), scorer.summarize()
     assert 0.5 < result["model"]["ap"] == pytest.approx(scorer.stats[0])
     assert "boxes are listed" in (page := Path("r.html").read_text()) and "accepted boxes are right" in page
+    assert '<figure class="large">' in page
     run(capsys, "rank", file, "test", *arch, "--by", "label-error", "--top", 2, "--report", "r.html")
     assert Path("r.html").read_text().count("<img") == 2
 

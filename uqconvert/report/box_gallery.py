@@ -42,8 +42,6 @@ def least_sure(model: Predictor[Sampler], data: BoxData) -> tuple[list[tuple[flo
     cards = []
     for score, at, rows in sorted(found, reverse=True)[:_SHOWN]:
         shown = [row for row in rows if row["confidence"] >= _LEAST_SHOWN]
-        caption = (
-            f"{len(rows)} boxes are listed, and {len(shown)} are drawn: green if accepted, and else orange"
-        )
+        caption = f"{len(rows)} boxes are listed, and {len(shown)} are drawn. Green ones are accepted."
         cards.append((score, caption, drawn(picture_of(data.image_at(at), data.preprocessing), shown, _SIDE)))
     return cards, data.size

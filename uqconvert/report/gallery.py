@@ -30,6 +30,8 @@ class Card:
     caption: str
     pictures: list[Image.Image]
     name: str = ""
+    # Boxes and their labels could not be read in a thumbnail.
+    is_large: bool = False
 
 
 def cards_of(records: Sequence[Record], model: Predictor[Sampler] | None, data: Data | None) -> list[Card]:
@@ -44,7 +46,7 @@ def cards_of(records: Sequence[Record], model: Predictor[Sampler] | None, data: 
             name = "/".join(Path(name).parts[-2:])
         elif isinstance(data, BoxData) and len(cards) < _MOST_PICTURES:
             pictures, name = [picture_for(record, data)], Path(name).name
-        cards.append(Card(record["score"], _said(record), pictures, name))
+        cards.append(Card(record["score"], _said(record), pictures, name, is_large=isinstance(data, BoxData)))
     return cards
 
 
@@ -71,7 +73,7 @@ def most_uncertain(model: Predictor[Sampler], data: Data) -> tuple[list[Card], i
     """The cards with the most epistemic uncertainty, or else entropy, and the number of inputs searched. Only images have pictures."""
     if isinstance(data, BoxData):
         found, searched = least_sure(model, data)
-        return [Card(score, caption, [picture]) for score, caption, picture in found], searched
+        return [Card(score, caption, [picture], is_large=True) for score, caption, picture in found], searched
     if not isinstance(model.preprocessing, ImagePreprocessing) or not model.task.has_classes:
         return [], 0
     cards: list[Card] = []

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query, Request, Response
+from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -94,6 +95,10 @@ def app_for(model: UncertainModel, limits: Limits) -> FastAPI:
             **{name: counts[name] for name in ("queued", "answered", "failed")},
             "drift": answerer.recent and answerer.recent.report(),
         }
+
+    @app.get("/", include_in_schema=False)
+    def page() -> RedirectResponse:
+        return RedirectResponse("docs")
 
     return app
 

@@ -107,8 +107,6 @@ class Reader:
             )
         elif isinstance(known, AudioPreprocessing):
             self.takes, self._read = "a WAV, FLAC, Ogg or MP3 file", self._recording
-        elif isinstance(known, DetectionPreprocessing):
-            self.takes, self._read = "an image", self._image
         else:
             self.takes, self._read = "an image or a NumPy file", self._image
 
@@ -136,7 +134,7 @@ class Reader:
         """The inputs in their order. It raises only for too many."""
         room, inputs = Room(self.limits.max_unpacked_megabytes, self.limits.max_tokens), list[Input]()
         for upload in uploads:
-            whole = _attempt(upload.name, partial(self._read, upload, room))
+            whole = _attempt(upload.name, partial(self._read_whole, upload, room))
             if isinstance(whole.error, TooManyInputs):
                 raise whole.error
             for each in [whole] if whole.error else whole.example:
@@ -144,6 +142,11 @@ class Reader:
                 inputs.append(each)
             self._check_count(len(inputs))
         return inputs
+
+    def _read_whole(self, upload: Upload, room: Room) -> list[Input]:
+        if not upload.content:
+            raise UQError(f"The content of {upload.name} is empty.", f"Send {self.takes}.")
+        return self._read(upload, room)
 
     def _check_count(self, count: int) -> None:
         if count > self.limits.max_inputs:
