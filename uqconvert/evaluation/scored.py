@@ -169,9 +169,9 @@ def score(
             for each in ids.unique().tolist()
         }
     group = None if groups is None else torch.from_numpy(groups.at(sorted(positions)))
-    second = beside and Scored(
-        more[0], {name: each[0][1] for name, each in others.items()}, Audit(), group=group
-    )
+    second = None
+    if beside is not None:
+        second = Scored(more[0], {name: each[0][1] for name, each in others.items()}, Audit(), group=group)
     return Scored(known, unfamiliar, audit, breakdown, group, second)
 
 

@@ -111,7 +111,13 @@ def require_fitting(model: Model, inputs: Inputs) -> None:
     known = model.probe_inputs()
     if not model.task.has_likelihood and inputs.kwargs.keys() - known.kwargs.keys():
         return  # The task makes the network's arguments from these.
-    given, usual = _outcome(model, inputs), _outcome(model, known)
+    # An error's traceback leads back to this frame. As a local here it would keep the inputs alive in a cycle.
+    _require_alike(model, inputs, known, _outcome(model, inputs), _outcome(model, known))
+
+
+def _require_alike(
+    model: Model, inputs: Inputs, known: Inputs, given: Tensor | Exception, usual: Tensor | Exception
+) -> None:
     if not isinstance(usual, Tensor):
         return
     if not isinstance(given, Tensor):
