@@ -1,7 +1,7 @@
 """int8 exports beside float32: ResNet-50 as `source` and as ABNN, and DistilBERT.
 
 DATA holds imagenet-sample and text/sst2. The exports and their outputs are kept under --results, so a second run only
-repeats the timings, which take about a minute. ABNN's last column needs `pip install torch-uncertainty==0.13.0`.
+repeats the timings, which take a few minutes. ABNN's last column needs `pip install torch-uncertainty==0.13.0`.
 The peer computes in float32 and always makes 9 draws, with noise for each element where ours has it for each channel.
 ABNN is not fine-tuned.
 """
@@ -67,20 +67,23 @@ def quality(found: dict[str, Any]) -> list[str]:
     ]
 
 
+def source_rows(raw: uq.UncertainModel, val: Any, batches: list[Any], folder: Path) -> list[list[str]]:
+    found = scored(in_pytorch(lambda: raw), batches, folder / f"source-{len(batches)}.pt")
+    calibrated = partial(uq.calibrate, copy.deepcopy(raw), val, **ONLY_A_TEMPERATURE)
+    temperature = cached(folder / "temperature.pt", lambda: calibrated().task.temperature)
+    tempered = found | {"probs": (found["probs"].log() / temperature).softmax(1)}
+    return [["source", *quality(found)], ["source + temperature", *quality(tempered)]]
+
+
 def source_table(
     title: str, raw: uq.UncertainModel, val: Any, batches: list[Any], arguments: argparse.Namespace
 ) -> None:
     folder = arguments.results / title
-    calibrated = cache(lambda: uq.calibrate(copy.deepcopy(raw), val, **ONLY_A_TEMPERATURE))
-    found = scored(in_pytorch(lambda: raw), batches, folder / "source.pt")
-    temperature = cached(folder / "temperature.pt", lambda: calibrated().task.temperature)
     int8, timed = in_int8(lambda: raw, val, folder / "source.onnx"), batches[len(batches) // 2][0]
     work = {"float32": partial(raw.predict, timed), "int8": partial(int8, timed)}
     seconds = median_seconds(work, 3 * arguments.rounds)
-    tempered = found | {"probs": (found["probs"].log() / temperature).softmax(1)}
     rows = [
-        ["source", *quality(found), "1.00"],
-        ["source + temperature", *quality(tempered), "1.00"],
+        *([*row, "1.00"] for row in source_rows(raw, val, batches, folder)),
         [
             "source + temperature, int8",
             *quality(scored(int8, batches, folder / "int8.pt")),
@@ -114,12 +117,7 @@ def abnn_table(net: torch.nn.Module, val: Any, batches: list[Any], arguments: ar
         work["peer"] = partial(peers.torch_uncertainty_abnn(net, DRAWS), spread[0])
     seconds = median_seconds(work, arguments.rounds)
     seconds[adaptive] /= len(spread)
-    source = scored(in_pytorch(lambda: uq.convert(net, "source")), batches, folder / "source.pt")
-    source = {key: source[key][: len(found[adaptive]["labels"])] for key in ("probs", "labels")}
-    rows = [["source", *quality(source), ""]]
-    if (stored := folder / "temperature.pt").exists():
-        tempered = (source["probs"].log() / torch.load(stored)).softmax(1)
-        rows.append(["source + temperature", *quality(source | {"probs": tempered}), ""])
+    rows = [[*row, ""] for row in source_rows(uq.convert(net, "source"), val, batches, folder)]
     for name in (in_float32, in_8_bits, adaptive):
         ratio = f"{seconds['peer'] / seconds[name]:.1f}" if "peer" in seconds else ""
         rows.append([f"abnn, {name}", *quality(found[name]), ratio])
@@ -134,7 +132,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--val", type=int, default=48, help="examples to calibrate on; the others are scored")
     parser.add_argument("--abnn-images", type=int, default=200, help="how many of those ABNN is scored on")
-    parser.add_argument("--adaptive-batches", type=int, default=8, help="how many batches time mean_draws")
+    parser.add_argument("--adaptive-batches", type=int, default=25, help="how many batches time mean_draws")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--results", type=Path, default=Path("results/int8"))
 
