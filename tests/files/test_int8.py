@@ -135,6 +135,10 @@ def test_draws_share_the_integers_and_the_head_stays_in_float32(shipped):
     assert sum(node.op_type == "Gemm" and node.input[1] in heads for node in all_nodes(graph)) == 3
 
 
+def test_no_cast_is_left_that_onnxruntime_would_warn_of(shipped):
+    assert "CastLike" not in {node.op_type for node in all_nodes(onnx.load(shipped.path).graph)}
+
+
 def test_the_command_on_text_whose_answers_do_not_depend_on_padding(tmp_path, capsys):
     model = uq.convert(network(num_hidden_layers=1), "source", tokenizer=backend())
     uq.save(model, file := tmp_path / "model.safetensors")

@@ -36,6 +36,7 @@ def translated(program: ExportedProgram, axes: OpenAxes, outputs: list[str]) -> 
     for node in ir.traversal.RecursiveGraphIterator(graph):
         # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()
+        _name_type_of_cast(node)
     graph.metadata_props.clear()
     return result.model
 
@@ -59,6 +60,13 @@ class Session:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         given = {end.name: t.numpy() for end, t in zip(self.session.get_inputs(), tensors, strict=True)}
         return list(map(torch.from_numpy, self.session.run(None, given)))
+
+
+def _name_type_of_cast(node: ir.Node) -> None:
+    """onnxruntime warns whenever it loads a CastLike of two constants."""
+    if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+        node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", like.dtype)
+        node.resize_inputs(1)
 
 
 def _name_ends(graph: Any, inputs: list[str], outputs: list[str]) -> None:

@@ -1,6 +1,7 @@
 """An int8 export beside its float32 model: the scores, the speed, and whether it is clearly worse."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -91,11 +92,12 @@ def require_not_worse(before: Measures, after: Measures, has_classes: bool) -> N
 
 
 def _speed(run: Callable[[Inputs], object], batches: Sequence[Inputs]) -> float:
-    """Inputs a second, after a call that warms up."""
+    """Inputs a second, after a call that warms up. Each batch's shortest time is least disturbed by other programs."""
     run(batches[0])
-    count, started = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - started) < _TIMED_SECONDS or not count:
-        for inputs in batches:
+    shortest, end = [math.inf] * len(batches), time.perf_counter() + _TIMED_SECONDS
+    while time.perf_counter() < end or math.inf in shortest:
+        for at, inputs in enumerate(batches):
+            started = time.perf_counter()
             run(inputs)
-            count += inputs.batch_size
-    return count / seconds
+            shortest[at] = min(shortest[at], time.perf_counter() - started)
+    return sum(each.batch_size for each in batches) / sum(shortest)
