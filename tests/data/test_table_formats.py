@@ -67,9 +67,9 @@ def test_every_format_gives_the_same_examples(tmp_path, small_parts, form):
         ((x, y),) = (opened := open_data(data, spec)).batches(64)
         order = 1 if opened.preprocessing is known else -1
         assert [row[::order] for row in x.tolist()] == expected and y.tolist() == [0, 1] * 15
-    positions, rows = zip(*known.parts(data), strict=True)
+    tables, rows = zip(*known.parts(data), strict=True)
     assert len(rows) == 5 and torch.cat(rows).tolist() == expected
-    assert [at for part in positions for at in part] == list(range(30))
+    assert [at for table in tables for at in table.positions] == list(range(30))
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "frame", "records", "dataset"])
