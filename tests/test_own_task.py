@@ -206,7 +206,7 @@ def test_targets_have_one_form_whatever_holds_them():
         name, nonconformity = "toy-watching", Task.nonconformity
 
         def loss(self, prediction, targets, tolerance):
-            seen.extend(map(list, targets))
+            seen.extend(map(tuple, targets))
             assert isinstance(targets, list) and isinstance(targets[0][0], int)
             return torch.zeros(len(targets))
 
@@ -217,7 +217,8 @@ def test_targets_have_one_form_whatever_holds_them():
     for data in ((x, y), pairs, DataLoader(pairs, 32), DataLoader(TensorDataset(x, y), 32)):
         seen.clear()
         uq.evaluate(model, data)
-        assert seen[:100] == y.tolist()
+        # Each batch is scored for the model and for its source.
+        assert list(map(list, dict.fromkeys(seen))) == y.tolist()
 
 
 @pytest.mark.parametrize("member", ["loss", "confidence"])
