@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import text_models
 import writers
+from comparing import nearly
 from every_task import JOBS
 from toy_detector import Grid, scenes, toy_model
 
@@ -38,14 +39,6 @@ def of_spans():
     return net, uq.convert(net, "source", tokenizer=text_models.tokenizer()), rows, rows[:3]
 
 
-def nearly(value):
-    if isinstance(value, dict):
-        return {key: nearly(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(nearly, value))
-    return pytest.approx(value, rel=1e-4, abs=1e-5) if isinstance(value, float) else value
-
-
 @pytest.mark.parametrize("kind", [*JOBS, of_boxes, of_text, of_spans])
 def test_it_equals_a_pass_of_its_own(kind, monkeypatch):
     net, model, data, other = kind() if callable(kind) else of_job(JOBS[kind])
@@ -56,4 +49,4 @@ def test_it_equals_a_pass_of_its_own(kind, monkeypatch):
     )
     found = uq.evaluate(model, data, {"other": other})
     assert len(passes) == 2 and found["source"]["nll"] != found["model"]["nll"]
-    assert found == nearly(wanted)
+    assert found == nearly(wanted, rel=1e-4, abs=1e-5)
